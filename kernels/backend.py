@@ -1,0 +1,101 @@
+"""What every back end offers: plan some graphs together, load them, run them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self, TypeVar
+
+from sdcli.kernels.graph import Graph
+from sdcli.kernels.weights import Floats
+
+Method = Literal["auto", "im2col", "direct", "implicit"]
+Progress = Callable[[str, int, int], None]  # "compiling" or "loading", units done, units in all
+
+
+class Array(Protocol):
+    """An immutable float32 array of four dimensions, where the back end computes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, images: slice, /) -> Self: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    graph: Graph
+    method: Method = "auto"
+    leaner: Callable[[], Graph] | None = None  # the same function in less memory, built only if that is short
+    spare_bytes: int = 0  # arrays that the caller holds meanwhile, besides one set of inputs and outputs
+
+
+@dataclass(frozen=True)
+class Layer:
+    stage: str
+    name: str
+    method: str  # a convolution method, "gemm", "attention", or the name of a pass over memory
+    detail: str  # the tile, and what was fused
+    scratch_bytes: int
+    estimate_ms: float
+    floor_ms: float  # operations or bytes at the device's peak rate
+    flop: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int  # bytes on the device at one time
+    stages: Mapping[str, int]  # all that each stage needs there besides weights
+    peak: int
+    host: int = 0  # pinned host memory that stands in for the card's
+
+
+class Plan(Protocol):
+    @property
+    def layers(self) -> Sequence[Layer]: ...
+
+    @property
+    def memory(self) -> Memory: ...
+
+    @property
+    def concessions(self) -> Sequence[str]:
+        """What was given up to fit the budget, as phrases."""
+
+
+class Program(Protocol):
+    def __call__(self, **inputs: Array) -> dict[str, Array]:
+        """Start a run. Work on steady inputs is reused while they are the same objects as last time."""
+
+    def profile(self, **inputs: Array) -> list[tuple[Layer, float]]:
+        """Each layer with its measured milliseconds."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    programs: Mapping[str, Program]
+    compile_s: float  # the part of loading that went into building kernels and capturing launches
+
+
+PlanT = TypeVar("PlanT", bound=Plan)
+
+
+class BackendOf(Protocol[PlanT]):
+    @property
+    def name(self) -> str: ...
+
+    def plan(self, stages: Mapping[str, Stage]) -> PlanT:
+        """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs."""
+
+    def load(self, plan: PlanT, progress: Progress | None = None) -> Loaded:
+        """Make a plan runnable, in place of the last one. Weights that both use stay where they are."""
+
+    def upload(self, values: Floats) -> Array: ...
+
+    def download(self, array: Array) -> Floats:
+        """Waits for the array's values."""
+
+    def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
+        """The sum of weight * array, over up to six terms. All arrays have one shape."""
+
+    def synchronize(self) -> None: ...
+
+
+Backend = BackendOf[Any]

@@ -1,0 +1,13 @@
+"""Failures that a user can cause or cure. Their messages are shown as they are, with no traceback."""
+
+
+class Error(Exception):
+    """The base of every expected failure, in all three layers."""
+
+
+class DeviceError(Error):
+    """The GPU, its driver or the kernel compiler is missing or has failed."""
+
+
+class MemoryShortage(Error):
+    """The job does not fit the card or the host."""

@@ -1,0 +1,278 @@
+"""Graphs of tensor operations: what networks are written in, and what back ends run.
+
+Every tensor is [batch, height, width, channels]. A sequence is [batch, 1, tokens, channels] and a vector
+[batch, 1, 1, channels], so nothing is ever reshaped. Graphs take and give float32; the precision in between is
+the back end's business.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from math import prod
+from typing import Literal, NamedTuple
+
+from sdcli.kernels.weights import Weight
+
+
+class Shape(NamedTuple):
+    batch: int
+    height: int
+    width: int
+    channels: int
+
+    @property
+    def pixels(self) -> int:
+        """Of one image."""
+        return self.height * self.width
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.pixels
+
+
+class Padding(NamedTuple):
+    top: int = 0
+    left: int = 0
+    bottom: int = 0
+    right: int = 0
+
+
+Function = Literal["silu", "gelu", "quick_gelu"]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    steady: bool  # the same over many runs, so what depends on nothing else is computed once
+
+
+@dataclass(frozen=True)
+class Conv:
+    """Also the linear layer: a weight is [out, in, height, width], or [out, in] for a 1x1 window."""
+
+    weight: Weight
+    bias: Weight | None
+    stride: int
+    padding: Padding
+
+    @property
+    def window(self) -> tuple[int, int]:
+        shape = self.weight.shape
+        return (shape[2], shape[3]) if len(shape) == 4 else (1, 1)
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    scale: Weight
+    shift: Weight
+    groups: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    scale: Weight
+    shift: Weight
+    eps: float
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: Function
+
+
+@dataclass(frozen=True)
+class Geglu:
+    """The first half of the channels, times GELU of the second."""
+
+
+@dataclass(frozen=True)
+class Add:
+    """The second input has the first one's shape, or is a vector: one for each image, or one for all."""
+
+
+@dataclass(frozen=True)
+class Concat:
+    """Along the channels."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    start: tuple[int, ...]
+    step: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Resample:
+    """out[n, y, x] = in[n % batch, (y - border) // zoom % height, (x - border) // zoom % width]."""
+
+    zoom: int = 1
+    border: int = 0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Inputs: queries, keys, values and, optionally, each batch row's number of keys. Pixels are the tokens."""
+
+    heads: int
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Sinusoid:
+    """Each of the input's numbers t becomes `width` channels: cos(t f_i), then sin(t f_i), then 0 if width is odd.
+
+    f_i = 10000^(-i / (width // 2)).
+    """
+
+    width: int
+
+
+Op = Input | Conv | GroupNorm | LayerNorm | Activation | Geglu | Add | Concat | Slice | Resample | Attention | Sinusoid
+
+_serials = count()
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    op: Op
+    inputs: tuple["Tensor", ...] = field(repr=False)
+    shape: Shape
+    serial: int = field(default_factory=_serials.__next__, repr=False)  # back ends run operations in written order
+
+    @property
+    def channels(self) -> int:
+        return self.shape.channels
+
+    def __add__(self, other: "Tensor") -> "Tensor":
+        vectors = [Shape(batch, 1, 1, self.channels) for batch in (1, self.shape.batch)]
+        _require(other.shape in (self.shape, *vectors), f"cannot add {other.shape} to {self.shape}")
+        return Tensor(Add(), (self, other), self.shape)
+
+    def __getitem__(self, slices: slice | tuple[slice, ...]) -> "Tensor":
+        """A view, as in NumPy. Steps are positive, and 1 along the channels."""
+        given = slices if isinstance(slices, tuple) else (slices,)
+        ranges = [range(size)[s] for size, s in zip(self.shape, given + (slice(None),) * 4, strict=False)]
+        _require(all(r and r.step > 0 for r in ranges) and ranges[3].step == 1, f"cannot take the view {slices}")
+        op = Slice(tuple(r.start for r in ranges), tuple(r.step for r in ranges))
+        return Tensor(op, (self,), Shape(*map(len, ranges)))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    outputs: Mapping[str, Tensor]
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """All that the outputs depend on, each after its inputs."""
+        return ancestors(self.outputs.values())
+
+    @cached_property
+    def inputs(self) -> dict[str, Tensor]:
+        return {tensor.op.name: tensor for tensor in self.tensors if isinstance(tensor.op, Input)}
+
+    @property
+    def flop(self) -> int:
+        return sum(map(textbook_flop, self.tensors))
+
+
+def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
+    seen, pending = set(), list(roots)
+    while pending:
+        if (tensor := pending.pop()) not in seen:
+            seen.add(tensor)
+            pending += tensor.inputs
+    return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def textbook_flop(tensor: Tensor) -> int:
+    match tensor.op:
+        case Conv(weight):
+            return 2 * tensor.shape.rows * prod(weight.shape)
+        case Attention():
+            return 4 * prod(tensor.shape) * tensor.inputs[1].shape.pixels
+    return 0
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def placeholder(name: str, shape: tuple[int, int, int, int], *, steady: bool = False) -> Tensor:
+    return Tensor(Input(name, steady), (), Shape(*shape))
+
+
+def conv2d(
+    x: Tensor, weight: Weight, bias: Weight | None = None, *, stride: int = 1, padding: int | Padding = 0
+) -> Tensor:
+    pad = Padding(*[padding] * 4) if isinstance(padding, int) else padding
+    op = Conv(weight, bias, stride, pad)
+    height = (pad.top + x.shape.height + pad.bottom - op.window[0]) // stride + 1
+    width = (pad.left + x.shape.width + pad.right - op.window[1]) // stride + 1
+    _require(weight.shape[1] == x.channels and min(height, width) > 0, f"{weight.shape} does not fit {x.shape}")
+    _require(stride in (1, 2) and max(op.window) <= 5, "windows go up to 5x5, and strides up to 2")
+    return Tensor(op, (x,), Shape(x.shape.batch, height, width, weight.shape[0]))
+
+
+def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+    return conv2d(x, weight, bias)
+
+
+def group_norm(x: Tensor, scale: Weight, shift: Weight, *, groups: int, eps: float) -> Tensor:
+    _require(x.channels % groups == 0, f"{x.channels} channels do not make {groups} groups")
+    return Tensor(GroupNorm(scale, shift, groups, eps), (x,), x.shape)
+
+
+def layer_norm(x: Tensor, scale: Weight, shift: Weight, *, eps: float) -> Tensor:
+    return Tensor(LayerNorm(scale, shift, eps), (x,), x.shape)
+
+
+def activate(x: Tensor, function: Function) -> Tensor:
+    return Tensor(Activation(function), (x,), x.shape)
+
+
+def silu(x: Tensor) -> Tensor:
+    return activate(x, "silu")
+
+
+def geglu(x: Tensor) -> Tensor:
+    _require(x.channels % 2 == 0, "GEGLU needs an even number of channels")
+    return Tensor(Geglu(), (x,), x.shape._replace(channels=x.channels // 2))
+
+
+def concat(first: Tensor, second: Tensor) -> Tensor:
+    _require(first.shape[:3] == second.shape[:3], f"cannot join {first.shape} and {second.shape}")
+    return Tensor(Concat(), (first, second), first.shape._replace(channels=first.channels + second.channels))
+
+
+def upsample(x: Tensor, height: int, width: int) -> Tensor:
+    """Nearest neighbour, to twice each side or one less."""
+    _require(((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], f"{height}x{width} does not double {x.shape}")
+    return Tensor(Resample(zoom=2), (x,), x.shape._replace(height=height, width=width))
+
+
+def wrap(x: Tensor, border: int) -> Tensor:
+    """Circular padding."""
+    shape = x.shape._replace(height=x.shape.height + 2 * border, width=x.shape.width + 2 * border)
+    return Tensor(Resample(border=border), (x,), shape)
+
+
+def repeat(x: Tensor, batch: int) -> Tensor:
+    """Copies of the images, up to a larger batch."""
+    return x if batch == x.shape.batch else Tensor(Resample(), (x,), x.shape._replace(batch=batch))
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, heads: int, causal: bool = False, key_counts: Tensor | None = None
+) -> Tensor:
+    """softmax(q k^T / sqrt(head size)) v. `key_counts` is a [batch, 1, 1, 1] placeholder, or a view of one."""
+    fits = k.shape == v.shape and (k.shape.batch, k.channels) == (q.shape.batch, q.channels)
+    _require(fits and q.channels % (8 * heads) == 0, f"cannot attend from {q.shape} to {k.shape} in {heads} heads")
+    return Tensor(Attention(heads, causal), (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
+
+
+def sinusoid(t: Tensor, width: int) -> Tensor:
+    """`t` is a [batch, 1, 1, numbers] placeholder, or a view of one: it keeps its full precision."""
+    return Tensor(Sinusoid(width), (t,), t.shape._replace(channels=t.channels * width))

@@ -1,0 +1,109 @@
+"""Weights as a graph sees them: lazily read tensors, and the changes to make to them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcli.kernels import formats
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor as its file holds it. Back ends recognise a weight that they have loaded by this object's identity."""
+
+    name: str
+    shape: tuple[int, ...]  # in PyTorch's order
+    format: str  # a key of formats.BLOCKS; blocks run through the flattened tensor
+    read: Callable[[], Bytes]  # the flat, contiguous bytes: a view of a mapped file where possible
+
+    @classmethod
+    def of(cls, name: str, array: NDArray[np.float16] | Floats) -> Self:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return cls(name, array.shape, {2: "F16", 4: "F32"}[array.itemsize], lambda: data)
+
+    @property
+    def nbytes(self) -> int:
+        return formats.size_in_bytes(self.format, prod(self.shape))
+
+    def values(self) -> Floats:
+        return formats.decode(self.format, self.read()).reshape(self.shape)
+
+
+# Patches treat a weight as the matrix [shape[0], the rest flattened]; a vector is one column.
+
+
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """Adds up @ down."""
+
+    up: Floats
+    down: Floats
+
+    def apply(self, matrix: Floats) -> Floats:
+        return matrix + self.up @ self.down
+
+
+@dataclass(frozen=True, eq=False)
+class Hadamard:
+    """Adds the elementwise product of two low-rank matrices."""
+
+    first: LowRank
+    second: LowRank
+
+    def apply(self, matrix: Floats) -> Floats:
+        return matrix + (self.first.up @ self.first.down) * (self.second.up @ self.second.down)
+
+
+@dataclass(frozen=True, eq=False)
+class Kronecker:
+    """Adds kron(outer, inner). With a 1x1 `outer` this is a dense difference."""
+
+    outer: Floats
+    inner: Floats
+
+    def apply(self, matrix: Floats) -> Floats:
+        return matrix + np.kron(self.outer, self.inner).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale:
+    """Multiplies each row and each column by its own factor."""
+
+    rows: Floats
+    columns: Floats
+
+    def apply(self, matrix: Floats) -> Floats:
+        return matrix * self.rows[:, None] * self.columns
+
+
+Patch = LowRank | Hadamard | Kronecker | Rescale
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor, patched in order and then scaled."""
+
+    stored: Stored
+    patches: tuple[Patch, ...] = ()
+    scale: float = 1.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, scale=self.scale * factor)
+
+    def values(self) -> Floats:
+        """May be a read-only view of the file."""
+        matrix = self.stored.values().reshape(self.shape[0], -1)
+        for patch in self.patches:
+            matrix = patch.apply(matrix)
+        return (matrix if self.scale == 1 else matrix * np.float32(self.scale)).reshape(self.shape)

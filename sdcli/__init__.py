@@ -1,0 +1,1 @@
+"""A command-line Stable Diffusion engine on its own CUDA kernels."""
