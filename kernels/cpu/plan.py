@@ -1,0 +1,182 @@
+"""For each graph: the order of work, each convolution's method, when tensors die, and what it all costs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from sdcli.kernels import formats
+from sdcli.kernels.backend import Layer, Memory, Method, Stage
+from sdcli.kernels.cpu import convolution, operations
+from sdcli.kernels.errors import MemoryShortage
+from sdcli.kernels.graph import (
+    Activation,
+    Attention,
+    Conv,
+    Geglu,
+    Graph,
+    GroupNorm,
+    Input,
+    LayerNorm,
+    Padding,
+    Tensor,
+    textbook_flop,
+)
+from sdcli.kernels.weights import Weight
+
+# Round figures for two recent cores. Only their ratio decides anything: it ranks the convolution methods.
+FLOP_PER_MS = 200e6
+FLOATS_PER_MS = 4e6  # read or written by one NumPy pass
+
+# Floats that NumPy reads and writes for each one of a result, where that is not two.
+_TRAFFIC = {GroupNorm: 10, LayerNorm: 10, Activation: 8, Geglu: 24}
+_SCORE_TRAFFIC = 4
+_UNPACK_TRAFFIC = 8
+_PIECES_ALIVE = 6
+
+
+@dataclass(frozen=True)
+class Step:
+    tensor: Tensor
+    layers: tuple[Layer, ...]  # the last one computes the tensor; any before it unpack or unfold for it
+    steady: bool
+    dying: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: Graph
+    steps: Sequence[Step]
+    kept: frozenset[Tensor]  # results of steady work that each run needs
+    unpacked: Mapping[Weight, bool]  # whether it is held in float32, rather than as stored
+    scratch_bytes: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(4 * prod(w.shape) if unpacked else w.stored.nbytes for w, unpacked in self.unpacked.items())
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(map(_bytes, self.kept))
+
+
+@dataclass(frozen=True)
+class CpuPlan:
+    schedules: Mapping[str, Schedule]
+    concessions: Sequence[str]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for schedule in self.schedules.values() for step in schedule.steps for layer in step.layers]
+
+    @property
+    def memory(self) -> Memory:
+        schedules = self.schedules.values()
+        running = max(s.weight_bytes + s.scratch_bytes - s.kept_bytes for s in schedules)
+        return Memory(
+            weights=max(s.weight_bytes for s in schedules),
+            stages={name: s.scratch_bytes for name, s in self.schedules.items()},
+            peak=running + sum(s.kept_bytes for s in schedules),
+        )
+
+
+def make_plan(stages: Mapping[str, Stage], budget: int) -> CpuPlan:
+    """Each stage that is too large turns to its leaner graph, and then to holding its weights as stored."""
+    schedules, concessions = {}, []
+    for name, stage in stages.items():
+        schedule = _schedule(name, stage, stage.graph, unpack=True)
+        if stage.leaner and schedule.weight_bytes + schedule.scratch_bytes > budget:
+            schedule = _schedule(name, stage, stage.leaner(), unpack=True)
+            concessions.append(f"{name} runs in parts")
+        if schedule.weight_bytes + schedule.scratch_bytes > budget:
+            schedule = _schedule(name, stage, schedule.graph, unpack=False)
+            concessions.append(f"{name} converts its weights at each use")
+        schedules[name] = schedule
+    plan = CpuPlan(schedules, concessions)
+    if (peak := plan.memory.peak) > budget:
+        raise MemoryShortage(
+            f"this job needs {peak / 2**30:.2f} GiB of memory and {budget / 2**30:.2f} GiB are free: "
+            "make a smaller picture, or close other programs"
+        )
+    return plan
+
+
+def weights_of(tensor: Tensor) -> tuple[Weight, ...]:
+    match tensor.op:
+        case Conv(weight, bias):
+            return (weight, bias) if bias else (weight,)
+        case GroupNorm(scale, shift) | LayerNorm(scale, shift):
+            return scale, shift
+    return ()
+
+
+def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedule:
+    steady: set[Tensor] = set()
+    for tensor in graph.tensors:
+        if tensor.op.steady if isinstance(tensor.op, Input) else steady.issuperset(tensor.inputs):
+            steady.add(tensor)
+    work = [tensor for tensor in graph.tensors if tensor.inputs]
+    needed = {source for tensor in work if tensor not in steady for source in tensor.inputs}
+    kept = frozenset(steady & {*needed, *graph.outputs.values()})
+    lasting = {*kept, *graph.inputs.values(), *graph.outputs.values()}
+    last_reader = {source: tensor for tensor in work for source in tensor.inputs if source not in lasting}
+    unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in weights_of(t)}
+
+    steps = []
+    live = peak = sum(map(_bytes, {*kept, *graph.inputs.values()}))
+    for tensor in work:
+        dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
+        layers = _layers(name, tensor, stage.method, [w for w in weights_of(tensor) if not unpacked[w]])
+        steps.append(Step(tensor, layers, tensor in steady, dying))
+        live += 0 if tensor in kept else _bytes(tensor)
+        peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
+        live -= sum(map(_bytes, dying))
+    return Schedule(graph, steps, kept, unpacked, peak + stage.spare_bytes)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return 4 * prod(tensor.shape)
+
+
+def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]) -> tuple[Layer, ...]:
+    op, weights = tensor.op, weights_of(tensor)
+    kind = op.function if isinstance(op, Activation) else type(op).__name__.lower().replace("norm", "_norm")
+    name = weights[0].stored.name.removesuffix(".weight") if weights else kind
+    touched = sum(prod(each.shape) for each in (tensor, *tensor.inputs)) + sum(prod(w.shape) for w in weights)
+
+    def layer(method: str, scratch: int, traffic: int, least: int, flop: int = 0, detail: str = "") -> Layer:
+        """Scratch, the traffic expected and the least possible are in floats."""
+        estimate = flop / FLOP_PER_MS + max(traffic, least) / FLOATS_PER_MS
+        floor = max(flop / FLOP_PER_MS, least / FLOATS_PER_MS)
+        return Layer(stage, name, method, detail, 4 * scratch, estimate, floor, flop)
+
+    def convolution_layers(op: Conv, method: str) -> list[Layer]:
+        band, taps = convolution.band_of(op, tensor.shape, method), prod(op.window)
+        patches, sums = tensor.shape.rows * prod(op.weight.shape[1:]), taps * prod(tensor.shape)
+        detail = f"{band.images * band.rows} rows at a time"
+        if method == "im2col":
+            unfold = layer("unfold", band.scratch_floats, 2 * patches, patches, detail=detail)
+            return [unfold, layer(method, 0, touched, touched, flop, detail)]
+        wasted = 0
+        if method == "direct":
+            wasted = flop * (op.stride - 1) + flop * (op.window[1] - op.stride) // tensor.shape.width
+        traffic = {"gemm": 0, "direct": 4 * sums, "implicit": 2 * patches + 4 * sums}[method]
+        traffic += int(wasted / FLOP_PER_MS * FLOATS_PER_MS)
+        return [layer(method, band.scratch_floats, touched + traffic, touched, flop, detail)]
+
+    flop = textbook_flop(tensor)
+    if isinstance(op, Conv):
+        pointwise = (op.window, op.stride, op.padding) == ((1, 1), 1, Padding())
+        methods = ["gemm"] if pointwise else ["im2col", "direct", "implicit"] if method == "auto" else [method]
+        choices = [convolution_layers(op, each) for each in methods]
+        layers = min(choices, key=lambda choice: sum(layer.estimate_ms for layer in choice))
+    elif isinstance(op, Attention):
+        keys = tensor.inputs[1].shape.pixels
+        queries = min(tensor.shape.pixels, operations.queries_at_once(keys))
+        scratch = queries * (keys + 3 * tensor.channels // op.heads)
+        layers = [layer(kind, scratch, _SCORE_TRAFFIC * tensor.shape.rows * op.heads * keys, touched, flop)]
+    else:
+        scratch = _PIECES_ALIVE * min(operations.PIECE_FLOATS, prod(tensor.shape)) if type(op) in _TRAFFIC else 0
+        layers = [layer(kind, scratch, _TRAFFIC.get(type(op), 2) * prod(tensor.shape), touched)]
+    if floats := sum(prod(weight.shape) for weight in packed):
+        layers.insert(0, layer("unpack", 2 * floats, _UNPACK_TRAFFIC * floats, floats))
+    return tuple(layers)
