@@ -1,0 +1,98 @@
+from typing import NamedTuple
+
+import numpy as np
+
+from sdcli.kernels.graph import attention
+from tests.kernels.support import assert_within, normal, rounding, run, summing, table
+
+
+class Case(NamedTuple):
+    batch: int
+    queries: tuple  # height, width
+    keys: int
+    heads: int
+    size: int
+    causal: bool = False
+    key_counts: tuple | None = None
+    deviation: float = 1.5  # of queries and keys
+    mean: float = 0.0  # of queries, and minus that of keys
+
+
+ROWS = {
+    "head-of-8-is-half-a-fragment": Case(2, (3, 7), 19, 3, 8),
+    "head-of-16-over-several-tiles-each-way": Case(1, (10, 15), 200, 2, 16),
+    "head-of-40-reads-into-its-neighbour": Case(2, (5, 7), 77, 2, 40),
+    "head-of-64-on-whole-tiles": Case(1, (8, 16), 128, 1, 64),
+    "head-of-80-one-past-a-tile": Case(1, (5, 13), 65, 2, 80),
+    "head-of-160": Case(1, (3, 6), 70, 2, 160),
+    "head-of-512": Case(2, (3, 7), 69, 1, 512),
+    "one-query-and-one-key": Case(2, (1, 1), 1, 2, 64),
+    "causal-as-in-clip": Case(2, (1, 77), 77, 2, 64, causal=True),
+    "causal-diagonal-in-later-tiles": Case(1, (1, 150), 150, 1, 16, causal=True),
+    "each-row-has-its-own-key-count": Case(3, (3, 5), 154, 2, 40, key_counts=(77, 154, 1)),
+    "scores-in-the-millions": Case(1, (4, 5), 140, 1, 64, deviation=1000),
+    "scores-in-the-millions-with-a-head-of-512": Case(1, (2, 5), 70, 1, 512, deviation=1000),
+    "keys-past-the-end-outscore-real-ones": Case(1, (2, 5), 21, 2, 16, deviation=0.25, mean=8),
+}
+LARGE = {
+    "sd1-self-attention": Case(2, (33, 25), 825, 8, 40),
+    "sdxl-long-prompt": Case(2, (32, 32), 231, 10, 64, key_counts=(77, 231)),
+    "sd1-middle": Case(2, (16, 16), 256, 8, 160),
+    "vae": Case(1, (33, 50), 1650, 1, 512),
+    "causal-over-many-tiles": Case(1, (1, 1100), 1100, 2, 80, causal=True),
+}
+
+
+def expected(backend, q, k, v, heads, visible=True):
+    """The result in float64, and how far from it each element may be."""
+    shape, size = q.shape, q.shape[3] // heads
+    q, k, v = (x.reshape(len(x), -1, heads, size).swapaxes(1, 2) for x in (q, k, v))
+    scores = np.where(visible, q @ k.mT / np.sqrt(size), -np.inf)
+    shares = np.exp(scores - scores.max(3, keepdims=True))
+    shares /= shares.sum(3, keepdims=True)
+    want = shares @ v
+
+    # An error in the scores moves weight between keys, so it does nothing where one key has it all.
+    score_error = summing(size, abs(q) @ abs(k.mT) / np.sqrt(size)).max(3, keepdims=True)
+    moved = np.expm1(2 * score_error) * shares * (1 - shares)
+    bound = (moved + rounding(backend, shares) * visible + summing(k.shape[2], shares)) @ abs(v)
+    return tuple(x.swapaxes(1, 2).reshape(shape) for x in (want, bound + rounding(backend, want)))
+
+
+@table(ROWS, LARGE)
+def test_attention(backend, case):
+    channels = case.heads * case.size
+    q = normal(0, (case.batch, *case.queries, channels), case.mean, case.deviation)
+    k = normal(1, (case.batch, 1, case.keys, channels), -case.mean, case.deviation)
+    v = normal(2, k.shape)
+    counts = [np.reshape(case.key_counts, (-1, 1, 1, 1))] if case.key_counts else []
+
+    def layer(q, k, v, key_counts=None):
+        return attention(q, k, v, heads=case.heads, causal=case.causal, key_counts=key_counts)
+
+    got = run(backend, layer, q, k, v, *counts)
+
+    visible = np.arange(case.keys) < (counts[0] if counts else case.keys)
+    if case.causal:
+        visible = visible & np.tri(case.keys, dtype=bool)
+    assert_within(got, *expected(backend, q, k, v, case.heads, visible))
+
+
+def test_queries_keys_and_values_as_views_of_one_tensor(backend):
+    x = normal(0, (2, 5, 7, 240))
+
+    def thirds(x):
+        return (x[:, :, :, start : start + 80] for start in (0, 80, 160))
+
+    got = run(backend, lambda x: attention(*thirds(x), heads=2), x)
+
+    assert_within(got, *expected(backend, *thirds(x), heads=2))
+
+
+def test_one_half_of_a_batch_with_its_key_count(backend):
+    q, k, v = normal(0, (1, 3, 4, 32)), normal(1, (2, 1, 20, 32)), normal(2, (2, 1, 20, 32))
+    counts = np.reshape([20, 9], (2, 1, 1, 1))
+
+    got = run(backend, lambda q, k, v, n: attention(q, k[1:], v[1:], heads=2, key_counts=n[1:]), q, k, v, counts)
+
+    assert_within(got, *expected(backend, q, k[1:, :, :9], v[1:, :, :9], heads=2))

@@ -1,0 +1,151 @@
+"""Every format and patch, read back through a layer whose input is one impulse for each channel."""
+
+from math import ldexp, prod
+
+import gguf
+import numpy as np
+import pytest
+
+from sdcli.kernels.formats import BLOCKS, is_quantized
+from sdcli.kernels.graph import Padding, conv2d, layer_norm
+from sdcli.kernels.weights import Hadamard, Kronecker, LowRank, Rescale, Stored, Weight
+from tests.kernels.support import assert_within, normal, rounding, run, summing, table, weight
+
+LINEAR, CONV = (24, 96), (8, 32, 3, 3)  # nine blocks of 256, which straddle the rows
+
+
+def eight_bit_float(code, fraction_bits, bias):
+    exponent, fraction = divmod(code & 127, 1 << fraction_bits)
+    significand = fraction / (1 << fraction_bits) + (exponent > 0)
+    return (-1) ** (code >> 7) * ldexp(significand, max(exponent, 1) - bias)
+
+
+def random_stored(format, shape):
+    """A tensor of that format, and its values. Quantized blocks are random bytes, so that every bit matters."""
+    rng, count = np.random.default_rng(0), prod(shape)
+    if is_quantized(format):
+        elements, size = BLOCKS[format]
+        blocks = rng.integers(0, 256, (16 * count // elements + 256, size), np.uint8)
+        with np.errstate(all="ignore"):
+            values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format])
+        largest = abs(values).max(1)
+        usable = np.flatnonzero((largest > 0.1) & (largest < 10000))[: count // elements]
+        data, values = blocks[usable], values[usable]
+    elif format.startswith("F8"):
+        fraction_bits, bias, finite = (3, 7, 127) if format == "F8_E4M3" else (2, 15, 124)
+        data = np.resize(rng.permutation([code for code in range(256) if code & 127 < finite]), count).astype(np.uint8)
+        values = np.array([eight_bit_float(code, fraction_bits, bias) for code in range(256)])[data]
+    elif format == "BF16":
+        values = (rng.integers(-255, 256, count) * 2.0 ** rng.integers(-12, 4, count)).astype(np.float32)
+        data = values.view(np.uint16)[1::2].copy()
+    else:
+        data = values = rng.normal(size=count).astype(f"f{BLOCKS[format][1]}")
+    stored = Stored("layer.weight", shape, format, lambda: data.reshape(-1).view(np.uint8))
+    return stored, values.astype(np.float64).reshape(shape)
+
+
+def read_back(backend, w):
+    channels, (height, width) = w.shape[1], w.shape[2:] or (1, 1)
+    impulses = np.eye(channels).reshape(channels, 1, 1, channels)
+    responses = run(backend, lambda x: conv2d(x, w, padding=Padding(*[height - 1, width - 1] * 2)), impulses)
+    return responses[:, ::-1, ::-1].transpose(3, 0, 1, 2).reshape(w.shape)
+
+
+@pytest.mark.parametrize("format", BLOCKS)
+@table({"linear": LINEAR, "conv": CONV}, {"all-of-the-codebook": (328, 512)})
+def test_format(backend, case, format):
+    stored, values = random_stored(format, case)
+
+    assert_within(read_back(backend, Weight(stored)), values, rounding(backend, values))
+
+
+@table(
+    {
+        "odd-rows": ("F16", (5, 7)),
+        "odd-rows-of-bytes": ("F8_E4M3", (5, 3, 3, 3)),
+        "rows-start-inside-a-run-of-eight": ("Q8_0", (32, 3, 3, 3)),
+        "linear-rows-start-inside-a-run-of-eight": ("Q4_0", (16, 12)),
+        "pointwise-window": ("Q5_K", (8, 64, 1, 1)),
+    }
+)
+def test_awkward_shape(backend, case):
+    stored, values = random_stored(*case)
+
+    assert_within(read_back(backend, Weight(stored)), values, rounding(backend, values))
+
+
+def factor(seed, *shape):
+    return normal(seed, shape).astype(np.float32)
+
+
+def low_rank(seed, rows, columns, rank):
+    return LowRank(factor(seed, rows, rank), factor(seed + 1, rank, columns))
+
+
+def kronecker(rows, columns, outer):
+    return Kronecker(factor(5, *outer), factor(6, rows // outer[0], columns // outer[1]))
+
+
+def rescale(rows, columns):
+    return Rescale(factor(7, rows), factor(8, columns))
+
+
+PATCHES = {
+    "low-rank-of-odd-rank": lambda *size: (low_rank(1, *size, 3),),
+    "hadamard-of-unequal-ranks": lambda *size: (Hadamard(low_rank(1, *size, 2), low_rank(3, *size, 5)),),
+    "kronecker": lambda *size: (kronecker(*size, (2, 4)),),
+    "dense-difference": lambda *size: (kronecker(*size, (1, 1)),),
+    "rescale": lambda *size: (rescale(*size),),
+    "order-matters": lambda *size: (low_rank(1, *size, 40), rescale(*size), low_rank(3, *size, 1)),
+    "scale-alone": lambda *size: (),
+}
+
+
+def patched(matrix, patches, each=np.float64):
+    """With `each` the absolute value, this gives the magnitude of all that is summed."""
+
+    def product(pair):
+        return np.float64(each(pair.up)) @ each(pair.down)
+
+    matrix = each(matrix)
+    for patch in patches:
+        match patch:
+            case LowRank():
+                matrix = matrix + product(patch)
+            case Hadamard(first, second):
+                matrix = matrix + product(first) * product(second)
+            case Kronecker(outer, inner):
+                matrix = matrix + np.einsum("ab,cd->acbd", each(outer), each(inner)).reshape(matrix.shape)
+            case Rescale(rows, columns):
+                matrix = matrix * np.outer(each(rows), each(columns))
+    return matrix
+
+
+@pytest.mark.parametrize(
+    ("format", "shape"), [("F16", LINEAR), ("F16", CONV), ("Q8_0", LINEAR)], ids=["linear", "conv", "quantized"]
+)
+@table(PATCHES)
+def test_patches_and_then_the_scale(backend, case, format, shape):
+    stored, values = random_stored(format, shape)
+    matrix = values.reshape(shape[0], -1)
+    patches = case(*matrix.shape)
+
+    got = read_back(backend, Weight(stored, patches).scaled(0.3)).reshape(matrix.shape)
+
+    magnitude = 0.3 * patched(matrix, patches, each=abs)
+    assert_within(got, 0.3 * patched(matrix, patches), rounding(backend, magnitude) + summing(40, magnitude))
+
+
+@pytest.mark.parametrize("format", ["F32", "BF16", "Q8_0"])
+def test_vectors_take_formats_patches_and_scales(backend, format):
+    stored, values = random_stored(format, (64,))
+    difference = kronecker(64, 1, (1, 1))
+    vector, zeros = Weight(stored, (difference,)).scaled(1 / 64), np.zeros((1, 1, 1, 64))
+
+    as_bias = run(backend, lambda x: conv2d(x, weight(np.eye(64)), vector), zeros)
+    as_shift = run(backend, lambda x: layer_norm(x, weight(np.ones(64)), vector, eps=1e-5), zeros)
+
+    want = patched(values[:, None], [difference]).reshape(zeros.shape) / 64
+    magnitude = patched(values[:, None], [difference], each=abs).reshape(zeros.shape) / 64
+    for got in (as_bias, as_shift):
+        assert_within(got, want, rounding(backend, magnitude))
