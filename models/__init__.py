@@ -1,0 +1,1 @@
+"""What the networks are, and how files store them."""

@@ -1,0 +1,50 @@
+"""Opening a file of tensors, whatever its extension says."""
+
+import re
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+
+from sdcli.models.errors import ModelError
+from sdcli.models.files import gguf, safetensors
+from sdcli.models.files.contents import Contents, Damage
+
+EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
+
+_SCALES = re.compile(r"\b(?:scaled_fp8|scale_weight|weight_scale|comfy_quant|_quantization_metadata|quant_state|SCB)\b")
+_MISTAKES = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the weights: fetch them with `git lfs pull`",
+    rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
+    rb"\x89PNG|\xff\xd8\xff|RIFF": "is a picture, not a file of weights",
+}
+
+
+def open_file(path: Path) -> Contents:
+    """Maps the file and reads its header."""
+    try:
+        if not path.is_file():
+            raise Damage("is not a file" if path.exists() else "does not exist")
+        if not path.stat().st_size:
+            raise Damage("is empty: download it again")
+        with path.open("rb") as stream:
+            contents = _read(mmap(stream.fileno(), 0, access=ACCESS_READ))
+        if scale := _SCALES.search("\n".join([*contents.tensors, *contents.metadata])):
+            raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except Damage as damage:
+        raise ModelError(f"{path} {damage}") from None
+    return contents
+
+
+def _read(file: mmap) -> Contents:
+    start = file[:256]
+    if start.startswith(gguf.MAGIC):
+        return gguf.read(file)
+    if start[8:9] == b"{" and b"\0" in start[:8]:
+        return safetensors.read(file)
+    from sdcli.models.files import pytorch  # few models need its imports
+
+    if start.startswith((pytorch.ZIP_MAGIC, pytorch.LEGACY_MAGIC)):
+        return pytorch.read(file)
+    mistakes = (mistake for pattern, mistake in _MISTAKES.items() if re.match(pattern, start))
+    raise Damage(next(mistakes, "is not a safetensors, GGUF or PyTorch file"))

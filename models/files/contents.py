@@ -1,0 +1,55 @@
+"""What the reader of each container gives, and the checks that they share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from mmap import mmap
+
+import numpy as np
+
+from sdcli.kernels.formats import BLOCKS
+from sdcli.kernels.weights import Stored
+
+MAX_HEADER_BYTES = 32 << 20  # SDXL's takes 0.4 MiB; trainers add a few more in tag counts and thumbnails
+MAX_RANK = 8
+
+# Files hold these beside the weights, as counters and positions.
+INTEGER_BYTES = {"I64": 8, "U64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2, "I8": 1, "U8": 1, "BOOL": 1}
+
+
+@dataclass(frozen=True)
+class Contents:
+    container: str
+    tensors: Mapping[str, Stored]  # by the file's own names
+    metadata: Mapping[str, str]
+
+
+class Damage(Exception):
+    """What is wrong with a file, as the rest of a sentence that starts with its name."""
+
+
+CUT_OFF = "is cut off: download it again"
+
+
+def block_of(format: str) -> tuple[int, int] | None:
+    """Elements and bytes in a block, or None for a type that we do not know."""
+    return (1, INTEGER_BYTES[format]) if format in INTEGER_BYTES else BLOCKS.get(format)
+
+
+def checked_sizes(name: str, sizes: object) -> tuple[int, ...]:
+    """A shape, or a list of strides or offsets, as a header gives it."""
+    listed = isinstance(sizes, list | tuple) and len(sizes) <= MAX_RANK
+    if listed and isinstance(sizes, list | tuple) and all(type(size) is int and 0 <= size < 2**48 for size in sizes):
+        return tuple(sizes)
+    raise Damage(f"is damaged: the tensor {name} has impossible sizes")
+
+
+def mapped(file: mmap, start: int, name: str, shape: tuple[int, ...], format: str) -> Stored:
+    """A tensor whose bytes lie in one run. One of an unknown type is listed, and refused only if it is needed."""
+    elements, size = block_of(format) or (1, 0)
+    blocks, remainder = divmod(prod(shape), elements)
+    if remainder:
+        raise Damage(f"is damaged: the tensor {name} does not fill whole {format} blocks")
+    if blocks and start + blocks * size > len(file):
+        raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
+    return Stored(name, shape, format, lambda: np.frombuffer(file, np.uint8)[start : start + blocks * size])

@@ -1,0 +1,93 @@
+"""Naming what a file is, and refusing what we would run wrongly."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sdcli.models.errors import ModelError
+from sdcli.models.files.checkpoint import Checkpoint
+
+PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
+LORA, EMBEDDING = "a LoRA", "a textual inversion embedding"
+
+_LORA = re.compile(
+    r"\blora_(?:down|up|A|B)\b|lora(?:_linear_layer)?\.(?:down|up)\.|\b(?:hada|lokr)_w1|\.diff(?:_b)?$", re.MULTILINE
+)
+_EMBEDDING = re.compile(r"^(?:string_to_param\..*|emb_params|clip_[lg])$", re.MULTILINE)
+_FOREIGN = {  # words in tensor names
+    "a Flux model": ("double_blocks.", "single_transformer_blocks."),
+    "an SD3 model": ("joint_blocks.", "pos_embed.proj."),
+    "a ControlNet": ("\ninput_hint_block.", "\ncontrolnet_cond_embedding."),
+    "a TAESD autoencoder": ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
+    "an EDM model (CosXL)": ("\nedm_vpred.",),
+    "an EDM model (Playground 2.5)": ("\nedm_mean",),
+}
+_FOREIGN_PIPELINES = {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"}
+
+# What a folder's configuration could change without changing a tensor's shape.
+_ASSUMED: dict[str, dict[str, Any]] = {
+    "unet": {
+        "act_fn": "silu", "norm_num_groups": 32, "norm_eps": 1e-5, "flip_sin_to_cos": True, "freq_shift": 0,
+        "downsample_padding": 1, "center_input_sample": False, "mid_block_scale_factor": 1,
+    },
+    "vae": {"act_fn": "silu", "norm_num_groups": 32, "shift_factor": 0, "latents_mean": None, "latents_std": None},
+    "scheduler": {
+        "beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012, "num_train_timesteps": 1000,
+        "trained_betas": None,
+    },
+}  # fmt: skip
+
+
+def adapter_kind(checkpoint: Checkpoint) -> str | None:
+    if "unet.conv_in.weight" in checkpoint.tensors:  # merged checkpoints may keep an adapter's tensors as junk
+        return None
+    names = "\n".join(checkpoint.listed)
+    if _LORA.search(names):
+        return LORA
+    lone_matrix = len(checkpoint.listed) == 1 and not checkpoint.tensors
+    return EMBEDDING if lone_matrix or _EMBEDDING.search(names) else None
+
+
+def foreign_kind(checkpoint: Checkpoint) -> str | None:
+    names = "\n" + "\n".join(checkpoint.listed)
+    if "control_model." in names and "unet" not in checkpoint.networks:
+        return "a ControlNet"
+    if str(checkpoint.configs.get("scheduler", {}).get("_class_name")).startswith("EDM"):
+        return "an EDM model"
+    pipeline = str(checkpoint.configs.get("pipeline", {}).get("_class_name"))
+    kinds = [kind for start, kind in _FOREIGN_PIPELINES.items() if pipeline.startswith(start)]
+    kinds += [kind for kind, words in _FOREIGN.items() if any(word in names for word in words)]
+    return kinds[0] if kinds else None
+
+
+def require(checkpoint: Checkpoint, network: str) -> None:
+    """Raise unless the checkpoint holds that network, in a form that we run."""
+    label, title = checkpoint.label, PART_TITLES[network]
+    if kind := adapter_kind(checkpoint):
+        use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
+        raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
+    if kind := foreign_kind(checkpoint):
+        raise ModelError(f"{label} is {kind}, which sdcli does not run")
+    if network not in (present := checkpoint.networks):
+        if not present:
+            raise ModelError(f"{label} has no {title}: it is not a Stable Diffusion model")
+        holds = " and ".join(f"a {PART_TITLES[part]}" for part in present)
+        raise ModelError(f"{label} has no {title}, only {holds}{_advice(present, network)}")
+    for config in (network, "scheduler") if network == "unet" else (network,):
+        require_config(checkpoint, config, _ASSUMED.get(config, {}))
+
+
+def require_config(checkpoint: Checkpoint, config: str, assumed: Mapping[str, Any]) -> None:
+    for key, value in assumed.items():
+        if (found := checkpoint.configs.get(config, {}).get(key)) not in (None, value):
+            raise ModelError(
+                f"{checkpoint.label} sets {key} to {found!s:.60} in its {config}, and sdcli runs only {value}"
+            )
+
+
+def _advice(present: list[str], missing: str) -> str:
+    if present == ["vae"]:
+        return ": give it to --vae, with a whole model in -m"
+    if present == ["unet"]:
+        return ": give it to --diffusion-model, with a whole model in -m"
+    return ": add one with --vae" if missing == "vae" else ""

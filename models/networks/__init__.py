@@ -1,0 +1,1 @@
+"""The networks, as functions over graph operations. They use diffusers' tensor names."""

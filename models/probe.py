@@ -1,0 +1,49 @@
+"""Telling SD 2's two kinds apart by running the UNet once, as webui and stable-diffusion.cpp do.
+
+At the last timestep the input is nearly all noise. A model that predicts the noise gives its input back; one that
+predicts v gives minus the picture that it sees there, which is far from a flat input.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+
+from sdcli.kernels.backend import Backend, Stage
+from sdcli.kernels.cache import cache_folder
+from sdcli.models.errors import ModelError
+from sdcli.models.model import Conditioning, Model
+from sdcli.models.settings import Prediction
+
+_SIDE, _LEVEL = 64, 0.5
+
+
+def probe_prediction(model: Model, files: Sequence[Path], open_backend: Callable[[], Backend]) -> Prediction:
+    """The answer is kept for as long as the UNet's files stay the same."""
+    stamps = [(os.fsencode(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    note = cache_folder() / "predictions" / sha256(repr(stamps).encode()).hexdigest()
+    with suppress(OSError):
+        if (known := note.read_bytes()) in (b"v", b"eps"):
+            return "v" if known == b"v" else "eps"
+    prediction = _run(model, open_backend())
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(prediction)
+    return prediction
+
+
+def _run(model: Model, backend: Backend) -> Prediction:
+    graph = model.unet_graph(_SIDE, _SIDE, tokens=2, guided=False)
+    prompt = Conditioning(np.full((2, model.architecture.unet.context), _LEVEL, np.float32))
+    inputs = model.steady_inputs([prompt], _SIDE, _SIDE, guidance=1)
+    inputs["latent"] = np.full(graph.inputs["latent"].shape, _LEVEL, np.float32)
+    inputs["timestep"] = np.full((1, 1, 1, 1), 999, np.float32)
+    program = backend.load(backend.plan({"probe": Stage(graph)})).programs["probe"]
+    output = program(**{name: backend.upload(values) for name, values in inputs.items()})["positive"]
+    shift = backend.download(output).mean() - _LEVEL
+    if not np.isfinite(shift):
+        raise ModelError(f"the UNet of {model.name} gave NaN in a trial run: its weights may be damaged")
+    return "v" if shift < -1 else "eps"

@@ -1,0 +1,74 @@
+"""Real architectures with seeded weights, for benchmarks and tests. They draw no picture worth a look."""
+
+from functools import cache
+from math import prod
+from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcli.kernels.weights import Bytes, Stored, Weight
+from sdcli.models.architecture import Architecture
+from sdcli.models.families import SD1, SD2, SDXL
+from sdcli.models.files.checkpoint import Checkpoint
+from sdcli.models.model import Model
+from sdcli.models.networks.clip import ClipShape
+from sdcli.models.networks.unet import UnetShape
+from sdcli.models.networks.vae import VaeShape
+from sdcli.models.settings import Settings
+from sdcli.models.weights import Weights
+
+_VAE = VaeShape((128, 256, 512, 512), blocks=2)
+_CLIP_L = ClipShape(768, 12)
+_FOUR_LEVELS = (320, 640, 1280, 1280), ((1, 1),) * 3 + ((0, 0),), (1, 0), ((0, 0, 0),) + ((1, 1, 1),) * 3
+_THREE_LEVELS = (320, 640, 1280), ((0, 0), (2, 2), (10, 10)), (10, 0), ((10, 10, 10), (2, 2, 2), (0, 0, 0))
+ARCHITECTURES = {
+    "seeded:sd1": Architecture(SD1, UnetShape(*_FOUR_LEVELS, context=768), _VAE, (_CLIP_L,)),
+    "seeded:sd2": Architecture(SD2, UnetShape(*_FOUR_LEVELS, context=1024), _VAE, (ClipShape(1024, 24),)),
+    "seeded:sdxl": Architecture(
+        SDXL, UnetShape(*_THREE_LEVELS, context=2048, vector=2816), _VAE, (_CLIP_L, ClipShape(1280, 32))
+    ),
+}
+
+# Drawing billions of numbers takes many seconds, so each tensor repeats one pool of them, from a place of its own.
+# The pool's length is a prime, so no two rows of a matrix start at the same place.
+_POOL = 131_071
+
+
+def seeded_checkpoint(name: str, architecture: Architecture) -> Checkpoint:
+    """Whatever tensors the networks ask for."""
+    tensors: dict[str, Stored] = {}
+
+    class Inventing(Weights):
+        def fetch(self, name: str, shape: tuple[int, ...]) -> Weight:
+            return Weight(tensors.setdefault(name, _seeded(name, shape)))
+
+    family = architecture.family
+    settings = Settings("eps", False, family.size, family.latent_scale)
+    model = Model(name, architecture, Inventing({}, family, {}), settings, {})
+    model.check()
+    model.encoder_graph(64, 64)
+    return Checkpoint(name, name, "seeded weights", tensors, tensors)
+
+
+def _seeded(name: str, shape: tuple[int, ...]) -> Stored:
+    """Scaled so that activations stay near one. No norm is the identity, and no bias is zero."""
+    if len(shape) == 1:
+        mean, spread = float(name.endswith("weight")), 0.1
+    else:
+        mean, spread = 0.0, 0.3 if ".embeddings." in name else prod(shape[1:]) ** -0.5
+    if name == "vae.decoder.conv_out.weight":
+        spread /= 2  # keeps most pixels inside the displayable range
+
+    def read() -> Bytes:
+        start = crc32(name.encode()) % _POOL
+        turned = _pool_twice(mean, spread)[start : start + _POOL]
+        return np.resize(turned[: prod(shape)], prod(shape)).view(np.uint8)
+
+    return Stored(name, shape, "F16", read)
+
+
+@cache
+def _pool_twice(mean: float, spread: float) -> NDArray[np.float16]:
+    values = np.random.RandomState(0).standard_normal(_POOL)  # NumPy promises that this stream never changes
+    return np.tile((mean + spread * (values - values.mean())).astype(np.float16), 2)

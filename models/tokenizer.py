@@ -1,0 +1,74 @@
+"""CLIP's byte-pair encoding, which every family shares.
+
+The vocabulary follows from the merge list: 256 bytes, the same again at the end of a word, then one token a merge.
+So there is nothing to build but one dictionary, which keeps start-up short.
+"""
+
+import re
+import unicodedata
+from functools import cache
+from heapq import heapify, heappop, heappush
+from itertools import count
+from pathlib import Path
+
+COMMA, START, END = 267, 49406, 49407
+VOCABULARY = 49408
+CHUNK_TOKENS = 75
+POSITIONS = CHUNK_TOKENS + 2
+
+_WORD = re.compile(r"'(?:[stmd]|re|ve|ll)|[a-z]+|[0-9]|[^\sa-z0-9]+", re.ASCII)
+_WORD_END = "</w>"
+
+# The merge list spells printable bytes as themselves, and the others as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_ORDER = _PRINTABLE + sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_IDS = {byte: token for token, byte in enumerate(_BYTE_ORDER)}
+_ALPHABET = [chr(code) for code in _PRINTABLE + list(range(256, 512 - len(_PRINTABLE)))]
+
+
+def tokenize(text: str) -> list[int]:
+    """The ids of the text, with no start or end token."""
+    text = unicodedata.normalize("NFC", text).lower()
+    words = _WORD.finditer("".join(map(_ascii_of_same_class, text)))
+    return [token for word in words for token in _merge(text[word.start() : word.end()].encode(errors="replace"))]
+
+
+def _ascii_of_same_class(character: str) -> str:
+    """`re` has no classes for Unicode's letters and numbers."""
+    if character.isascii():
+        return character
+    return "a" if character.isalpha() else "0" if character.isnumeric() else " " if character.isspace() else "!"
+
+
+@cache
+def _merges() -> dict[str, int]:
+    """From "left right" to the id of the joined token. Lower ids merge first."""
+    lines = (Path(__file__).parent / "data" / "clip_merges.txt").read_text(encoding="utf-8").splitlines()
+    return dict(zip(lines, count(512)))
+
+
+def _merge(word: bytes) -> list[int]:
+    """Join neighbours, best pair first. A linked list and a heap keep a very long word fast."""
+    merges, size = _merges(), len(word)
+    ids = [_BYTE_IDS[byte] for byte in word]
+    pieces = [_ALPHABET[token] for token in ids] + [""]  # an empty piece was merged away, or lies past either end
+    ids[-1] += 256
+    pieces[size - 1] += _WORD_END
+    before, after = list(range(-1, size)), [*range(1, size + 1), size]
+
+    def joined(left: int) -> int | None:
+        return merges.get(f"{pieces[left]} {pieces[after[left]]}")
+
+    pairs = [(token, left) for left in range(size) if (token := joined(left))]
+    heapify(pairs)
+    while pairs:
+        token, left = heappop(pairs)
+        if joined(left) != token:
+            continue
+        right = after[left]
+        ids[left], pieces[left], pieces[right] = token, pieces[left] + pieces[right], ""
+        after[left], before[after[right]] = after[right], left
+        for neighbour in (before[left], left):
+            if token := joined(neighbour):
+                heappush(pairs, (token, neighbour))
+    return [token for token, piece in zip(ids, pieces, strict=False) if piece]
