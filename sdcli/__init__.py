@@ -1,1 +1,26 @@
-"""A command-line Stable Diffusion engine on its own CUDA kernels."""
+"""A command-line Stable Diffusion engine on its own CUDA kernels. docs/python.md describes the names below."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["Engine", "Error", "Picture", "Report", "Request", "Result", "load"]
+
+if TYPE_CHECKING:
+    from sdcli.engine.engine import Engine, Result
+    from sdcli.engine.loading import load
+    from sdcli.engine.picture import Picture
+    from sdcli.engine.report import Report
+    from sdcli.kernels.errors import Error
+    from sdcli.request import Request
+else:
+    _HOMES = {
+        "Engine": "engine.engine", "Result": "engine.engine", "load": "engine.loading", "Picture": "engine.picture",
+        "Report": "engine.report", "Error": "kernels.errors", "Request": "request",
+    }  # fmt: skip
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that `sdcli --help` needs no NumPy."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sdcli' has no attribute {name!r}")
+        return getattr(import_module(f"sdcli.{_HOMES[name]}"), name)

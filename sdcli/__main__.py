@@ -1,0 +1,3 @@
+from sdcli.commands.app import main
+
+main()

@@ -1,0 +1,143 @@
+"""txt2img and img2img."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.options import (
+    DeviceOptions,
+    FolderOptions,
+    From,
+    HiresOptions,
+    InputOptions,
+    ModelOptions,
+    OutputOptions,
+    RequestOptions,
+    given,
+    spread,
+)
+from sdcli.commands.session import describe, open_engine, request_from
+from sdcli.errors import RequestError
+from sdcli.pictures.record import Record
+from sdcli.request import Request
+
+if TYPE_CHECKING:
+    from sdcli import Engine, Report
+    from sdcli.pictures.saving import Destination
+
+
+@spread
+def txt2img(
+    settings: RequestOptions,
+    folders: FolderOptions,
+    hires: HiresOptions,
+    model: ModelOptions,
+    device: DeviceOptions,
+    output: OutputOptions,
+    source: From = None,
+) -> None:
+    """Make pictures from a prompt."""
+    _generate(given(settings, hires), source, model, device, folders, output)
+
+
+@spread
+def img2img(
+    inputs: InputOptions,
+    settings: RequestOptions,
+    folders: FolderOptions,
+    model: ModelOptions,
+    device: DeviceOptions,
+    output: OutputOptions,
+    source: From = None,
+) -> None:
+    """Repaint a picture, or the white part of a mask."""
+    if inputs.init_img is None:
+        raise RequestError("Give the picture to repaint with -i.")
+    _generate(given(inputs, settings), source, model, device, folders, output)
+
+
+def _generate(
+    options: Mapping[str, Any],
+    source: Path | None,
+    model: ModelOptions,
+    device: DeviceOptions,
+    folders: FolderOptions,
+    output: OutputOptions,
+) -> None:
+    started = perf_counter()
+    if "prompt" not in options and source is None:
+        raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
+    from sdcli import Report
+    from sdcli.pictures.formats import check_format
+    from sdcli.pictures.saving import Destination
+
+    earlier = Record({}) if source is None else _read_settings(source, repaints="init_img" in options)
+    request = request_from(options, earlier.settings)
+    destination = Destination(output.output, several=request.batch_count > 1, overwrite=output.overwrite)
+    check_format(destination.extension, request, not output.no_metadata)
+    destination.check()
+
+    report = Report()
+    with report.timing("load"):
+        engine = open_engine(replace(model, **{**earlier.model_options, **given(model)}), device, folders)
+    files = _make(engine, request, report, destination, output, earlier)
+    report.timings["total_s"] = perf_counter() - started
+    if output.json:
+        print_json(files | {"conv_method": request.conv_method} | vars(report))
+    else:
+        result(describe(report))
+
+
+def _make(
+    engine: "Engine",
+    request: Request,
+    report: "Report",
+    destination: "Destination",
+    output: OutputOptions,
+    earlier: Record,
+) -> dict[str, Any]:
+    from sdcli.pictures.formats import encode
+    from sdcli.pictures.saving import ContactSheet, Destination, Writer
+
+    files: dict[str, Any] = {"images": []}
+    announce = notice if output.json else result
+    sheet = None
+
+    def store(seed: int, data: bytes) -> None:
+        path = destination.write(data)
+        files["images"].append({"path": str(path), "seed": seed})
+        announce(f"{path}  seed {seed}")
+
+    with Writer() as writer, ProgressBar() as progress:
+        for picture in engine.stream(request, report, progress):
+            encoder = partial(picture.encode, destination.extension, metadata=not output.no_metadata)
+            writer.submit(encoder, partial(store, picture.seed))
+            if output.grid:
+                sheet = sheet or ContactSheet(request.batch_count, *picture.image.size)
+                sheet.add(picture.image)
+    if sheet is not None:
+        beside = Destination(output.output, several=True, label="-grid")
+        files["grid"] = str(beside.write(encode(sheet.image, beside.extension, None)))
+        announce(files["grid"])
+    if earlier.sources:
+        for difference in earlier.differences(picture.record()):
+            notice(difference)
+    return files
+
+
+def _read_settings(source: Path, *, repaints: bool) -> Record:
+    from sdcli.pictures.formats import read_record
+
+    record, unhonoured = read_record(source)
+    if unhonoured:
+        notice(f"sdcli cannot honour these settings of {source}: {'; '.join(unhonoured[:40])}.")
+    if "strength" in record.settings and not repaints:
+        notice(f"{source} was repainted from another picture. To repeat it, use img2img with --from and -i.")
+    if repaints and record.settings.get("hires"):
+        notice(f"The second pass of {source} is left out, since img2img has none.")
+        return replace(record, settings={**record.settings, "hires": False})
+    return record

@@ -1,0 +1,77 @@
+"""plan."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from sdcli.commands.console import print_json, result, table
+from sdcli.commands.options import (
+    DeviceOptions,
+    FolderOptions,
+    HiresOptions,
+    InputOptions,
+    Json,
+    ModelOptions,
+    RequestOptions,
+    given,
+    spread,
+)
+from sdcli.commands.session import budget_line, open_engine, request_from
+
+if TYPE_CHECKING:
+    from sdcli.kernels.backend import Plan
+
+
+@spread
+def plan(
+    settings: RequestOptions,
+    folders: FolderOptions,
+    hires: HiresOptions,
+    inputs: InputOptions,
+    model: ModelOptions,
+    device: DeviceOptions,
+    json: Json = False,
+) -> None:
+    """Show each layer's method, estimated time and memory, without running it."""
+    request = request_from(given(settings, hires, inputs))
+    from sdcli.engine.report import MIB, memory_in_mib
+
+    engine = open_engine(model, device, folders, default_model="seeded:sd1", plan_only=True)
+    planned = engine.plan(request)
+    if not json:
+        result(_describe(planned, engine.backend.name))
+        return
+    layers = [
+        {key: getattr(layer, key) for key in ("stage", "name", "method", "detail", "estimate_ms")}
+        | {"scratch_mib": layer.scratch_bytes / MIB}
+        for layer in planned.layers
+    ]
+    memory, concessions = memory_in_mib(planned.memory), list(planned.concessions)
+    print_json({"device": engine.backend.name, "layers": layers, "memory": memory, "concessions": concessions})
+
+
+def _describe(planned: "Plan", device: str) -> str:
+    from sdcli.engine.report import MIB
+
+    def mib(size: int) -> str:
+        return f"{size / MIB:,.1f}"
+
+    layers = [
+        (layer.stage, layer.name, layer.method, layer.detail, mib(layer.scratch_bytes), f"{layer.estimate_ms:.3f}")
+        for layer in planned.layers
+    ]
+    memory, counts = planned.memory, Counter(layer.stage for layer in planned.layers)
+    times = {stage: sum(layer.estimate_ms for layer in planned.layers if layer.stage == stage) for stage in counts}
+    totals = [
+        *((stage, str(counts[stage]), f"{times[stage]:,.2f}", mib(memory.stages.get(stage, 0))) for stage in counts),
+        ("weights", "", "", mib(memory.weights)),
+        ("peak", "", "", mib(memory.peak)),
+        *([("pinned on the host", "", "", mib(memory.host))] if memory.host else []),
+    ]
+    return "\n".join(
+        [
+            table(("stage", "layer", "method", "detail", "scratch MiB", "estimated ms"), layers, text_columns=4),
+            "",
+            table((device, "layers", "estimated ms a run", "MiB"), totals),
+            *budget_line(planned.concessions),
+        ]
+    )

@@ -1,0 +1,61 @@
+"""From options to an engine, and from its report to text."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from sdcli.commands.console import notice, table
+from sdcli.commands.options import DeviceOptions, FolderOptions, ModelOptions, given
+from sdcli.errors import RequestError
+from sdcli.request import Request
+
+if TYPE_CHECKING:
+    from sdcli import Engine, Report
+
+
+def open_engine(
+    model: ModelOptions,
+    device: DeviceOptions,
+    folders: FolderOptions | None = None,
+    *,
+    default_model: str | None = None,
+    plan_only: bool = False,
+) -> "Engine":
+    from sdcli import load
+
+    options: dict[str, Any] = {"model": default_model} | given(model, device, folders or FolderOptions())
+    engine = load(**options, notify=lru_cache(notice), plan_only=plan_only)  # each notice is given once
+    notice(f"{engine.model.name}: {engine.model.settings.describe()}")
+    return engine
+
+
+def request_from(options: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Request:
+    """The options given, over a picture's settings."""
+    request = Request(**{**(recorded or {}), **options})
+    if not request.hires and (idle := next((name for name in options if name.startswith("hires_")), None)):
+        raise RequestError(f"--{idle.replace('_', '-')} has no effect without --hires.")
+    return request
+
+
+def budget_line(concessions: Sequence[str]) -> list[str]:
+    return [f"To fit the memory: {'; '.join(concessions)}."] if concessions else []
+
+
+def describe(report: "Report") -> str:
+    timings, memory = report.timings, report.memory
+    rate = report.steps / timings["sampling_s"] if report.steps else 0
+    rows = [
+        ("load", "weights", "weights"),
+        ("compile", "", ""),
+        ("text", "text", ""),
+        ("encode", "encode", ""),
+        ("sampling", "sampling", f"{report.steps} steps, {rate:.3g} it/s"),
+        ("decode", "decode", ""),
+        ("total", "peak", "peak"),
+    ]
+    cells = [
+        (stage, f"{timings[f'{stage}_s']:.3f}", f"{memory[f'{size}_mib']:,.1f}" if size else "", remark)
+        for stage, size, remark in rows
+        if timings[f"{stage}_s"]
+    ]
+    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *budget_line(report.concessions)])

@@ -1,0 +1,1 @@
+"""From a request to pictures, on one load of a model."""

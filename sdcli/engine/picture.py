@@ -1,0 +1,55 @@
+"""A finished picture, and how it was made."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
+
+from sdcli.files import atomic_write
+from sdcli.pictures import formats
+from sdcli.pictures.record import UNRECORDED, Record, Source
+from sdcli.request import Request
+
+
+class PendingSource(NamedTuple):
+    role: str
+    name: str
+    hash: Future[str] | None
+
+    def resolved(self) -> Source:
+        name = self.name.encode(errors="surrogateescape").decode(errors="replace")  # file names may be any bytes
+        return Source(self.role, name, self.hash.result() if self.hash else "")
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    seed: int
+    request: Request  # makes this picture alone, with every default written out
+    _sources: Sequence[PendingSource] = field(repr=False)
+    _model_options: Mapping[str, str] = field(repr=False)
+
+    def record(self) -> Record:
+        """Waits for the hashes of files that are new to sdcli."""
+        settings = {
+            name: value
+            for name, value in vars(self.request).items()
+            if name not in UNRECORDED
+            and (self.request.hires or not name.startswith("hires_"))
+            and (self.request.init_img is not None or name != "strength")
+        }
+        return Record(settings, tuple(source.resolved() for source in self._sources), self._model_options)
+
+    def encode(self, extension: str = ".png", *, metadata: bool = True) -> bytes:
+        """The bytes of a .png, .jpg or .webp file."""
+        formats.check_format(extension, self.request, metadata)
+        return formats.encode(self.image, extension, self.record() if metadata else None)
+
+    def save(self, path: str | os.PathLike[str], *, metadata: bool = True, overwrite: bool = False) -> None:
+        data = self.encode(Path(path).suffix, metadata=metadata)
+        with atomic_write(Path(path), overwrite=overwrite) as file:
+            file.write(data)

@@ -1,0 +1,49 @@
+"""What a run took."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from sdcli.kernels.backend import Memory, Plan
+
+MIB = 2**20
+_TIMED = ("load", "compile", "text", "encode", "sampling", "decode", "total")
+
+
+def memory_in_mib(memory: Memory) -> dict[str, float]:
+    """A second pass counts with the first."""
+    stages = {
+        f"{kind}_mib": max(memory.stages.get(name, 0) for name in names)
+        for kind, names in {
+            "text": ["text"],
+            "encode": ["encode", "hires_encode"],
+            "sampling": ["sampling", "hires"],
+            "decode": ["decode"],
+        }.items()
+    }
+    sizes = {"weights_mib": memory.weights, **stages, "peak_mib": memory.peak, "host_mib": memory.host}
+    return {name: round(size / MIB, 2) for name, size in sizes.items()}
+
+
+@dataclass
+class Report:
+    """Times are wall-clock seconds, summed over the pictures. Memory is the most that any plan needed."""
+
+    device: str = ""
+    steps: int = 0
+    timings: dict[str, float] = field(default_factory=lambda: {f"{name}_s": 0.0 for name in _TIMED})
+    memory: dict[str, float] = field(default_factory=lambda: memory_in_mib(Memory(0, {}, 0)))
+    concessions: list[str] = field(default_factory=list)  # what was given up to fit the device's memory
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        finally:
+            self.timings[f"{name}_s"] += perf_counter() - start
+
+    def include(self, plan: Plan) -> None:
+        self.memory = {name: max(size, self.memory[name]) for name, size in memory_in_mib(plan.memory).items()}
+        self.concessions = [*dict.fromkeys([*self.concessions, *plan.concessions])]

@@ -1,0 +1,1 @@
+"""Picture files: reading inputs, writing results, and the settings that travel in them."""

@@ -1,0 +1,68 @@
+"""Input pictures and masks, as cameras and editors save them."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from sdcli.errors import FileError
+from sdcli.request import MAX_SIDE
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
+    too_large = FileError(f"{path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first.")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_SIDE**2:
+                raise too_large
+            yield image
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise FileError(f"{path} is not a picture that sdcli reads ({', '.join(_FORMATS)}).") from None
+    except (OSError, ValueError, SyntaxError) as error:  # Pillow raises all three for damaged files
+        raise FileError(f"Cannot read the picture {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def read_picture(path: Path) -> Image.Image:
+    """Upright RGB, with transparency on white. An RGB colour profile stays in `info`, and nothing else does."""
+    with opened(path) as image:
+        rgba = _upright_rgba(image)
+        profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
+    picture = Image.new("RGB", rgba.size, "white")
+    picture.paste(rgba, mask=rgba)
+    if profile:
+        picture.info["icc_profile"] = profile
+    return picture
+
+
+def read_mask(path: Path, size: tuple[int, int]) -> Image.Image:
+    """255 where to repaint and 0 elsewhere. As in webui, a mask with any transparency is read from its alpha."""
+    with opened(path) as image:
+        rgba = _upright_rgba(image)
+    alpha = rgba.getchannel("A")
+    levels = rgba.convert("L") if alpha.getextrema()[0] == 255 else alpha
+    return levels.resize(size, Image.Resampling.BILINEAR).point([0] * 128 + [255] * 128)
+
+
+def _upright_rgba(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 instead of scaling them
+        levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
+        image = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        from PIL import ImageCms
+
+        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        image = ImageCms.ImageCmsTransform(
+            inks, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")), "CMYK", "RGB"
+        ).apply(image)
+    return image.convert("RGBA")

@@ -1,0 +1,102 @@
+"""Where pictures go, and the threads that put them there while the device makes the next one."""
+
+import math
+import os
+import re
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from PIL import Image
+
+from sdcli.files import NameTaken, atomic_write, check_writable, failing_as
+
+
+class Destination:
+    """What `--output` means: one file, or numbered names that carry on from the highest in their folder."""
+
+    def __init__(self, output: str, *, several: bool, overwrite: bool = False, label: str = "") -> None:
+        path = Path(output).expanduser() if output.startswith("~/") else Path(output)
+        is_folder = not path.suffix or output.endswith(("/", os.sep)) or os.path.isdir(path)
+        self._path = path / "sdcli.png" if is_folder else path
+        self._path = self._path.with_stem(self._path.stem + label)
+        self._numbered, self._overwrite = is_folder or several, overwrite
+        self._number = 0
+        self.extension = self._path.suffix
+
+    def check(self) -> None:
+        if self._numbered:
+            check_writable(self._numbered_path(), overwrite=True)
+        else:
+            check_writable(self._path, overwrite=self._overwrite)
+
+    def write(self, data: bytes) -> Path:
+        if not self._numbered:
+            with atomic_write(self._path, overwrite=self._overwrite) as file:
+                file.write(data)
+            return self._path
+        self._number = self._number or self._highest_number()
+        while True:  # another run may take a number first
+            self._number += 1
+            with suppress(NameTaken):
+                with atomic_write(self._numbered_path()) as file:
+                    file.write(data)
+                return self._numbered_path()
+
+    def _numbered_path(self) -> Path:
+        return self._path.with_stem(f"{self._path.stem}-{self._number:05}")
+
+    def _highest_number(self) -> int:
+        pattern = re.compile(re.escape(self._path.stem) + r"-([0-9]{5,9})\.\w+")
+        with failing_as("list", self._path.parent):
+            names = os.listdir(self._path.parent) if self._path.parent.exists() else []
+        return max((int(match[1]) for name in names if (match := pattern.fullmatch(name))), default=0)
+
+
+class Writer:
+    """Encodes several pictures at once, and stores them one by one, in order. Leaving its `with` block waits for all."""
+
+    _THREADS = 4
+
+    def __init__(self) -> None:
+        self._encoders, self._storer = ThreadPoolExecutor(self._THREADS), ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
+
+    def submit(self, encode: Callable[[], bytes], store: Callable[[bytes], None]) -> None:
+        """Raises an earlier picture's failure. Waits if the threads are far behind, which keeps memory flat."""
+        encoded = self._encoders.submit(encode)
+        self._pending.append(self._storer.submit(lambda: store(encoded.result())))
+        while self._pending and (self._pending[0].done() or len(self._pending) > self._THREADS):
+            self._pending.popleft().result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        self._storer.shutdown()
+        self._encoders.shutdown()
+        if failure is None:
+            for stored in self._pending:
+                stored.result()
+
+
+class ContactSheet:
+    """Pictures of one size, in rows, shrunk as far as it takes to keep the sheet within 4096 pixels a side."""
+
+    _SIDE = 4096
+
+    def __init__(self, count: int, width: int, height: int) -> None:
+        self._columns = math.ceil(math.sqrt(count))
+        rows = math.ceil(count / self._columns)
+        scale = min(1, self._SIDE / (self._columns * width), self._SIDE / (rows * height))
+        self._cell = max(1, int(width * scale)), max(1, int(height * scale))
+        self._count = 0
+        self.image = Image.new("RGB", (self._columns * self._cell[0], rows * self._cell[1]), "white")
+
+    def add(self, picture: Image.Image) -> None:
+        row, column = divmod(self._count, self._columns)
+        self.image.paste(picture.resize(self._cell), (column * self._cell[0], row * self._cell[1]))
+        self._count += 1

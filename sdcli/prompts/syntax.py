@@ -1,0 +1,123 @@
+"""webui's prompt syntax: (emphasis), [de-emphasis], escapes, BREAK and <lora:name:weight>. Parsing takes linear time."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from sdcli.errors import RequestError
+
+MAX_WEIGHT = 1000
+_NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
+_PIECE = re.compile(
+    rf"""\\(?P<escaped>[][()\\])? | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<break>\bBREAK\b)
+       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | \w+ | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
+_READ_AS_TEXT = {
+    r"\bAND\b": "AND is read as a word here, where webui would combine two prompts.",
+    "#": "# and what follows it are read as words here, where webui would skip the rest of the line.",
+}
+
+
+class Run(NamedTuple):
+    text: str
+    weight: float
+
+
+class LoraTag(NamedTuple):
+    name: str
+    text_strength: float
+    unet_strength: float
+
+
+@dataclass(frozen=True)
+class Prompt:
+    sections: list[list[Run]]  # BREAK stands between them
+    loras: list[LoraTag]
+    notices: list[str]
+
+
+def parse(text: str) -> Prompt:
+    loras = [_lora_tag(tag) for tag in _TAG.finditer(text)]
+    text = _TAG.sub("", text)
+    sections = [
+        [Run("".join(run.text for run in runs), weight) for weight, runs in groupby(section, lambda run: run.weight)]
+        for section in _weighted_sections(text)
+    ]
+    return Prompt(sections, loras, [notice for sign, notice in _READ_AS_TEXT.items() if re.search(sign, text)])
+
+
+def _lora_tag(tag: re.Match[str]) -> LoraTag:
+    if tag[1].lower() == "hypernet":
+        raise RequestError(f"Hypernetworks are not supported. Take {tag[0][:80]} out of the prompt.")
+    name, *arguments = (part.strip() for part in tag[2].split(":"))
+    strengths = {}
+    for position, argument in enumerate(arguments):
+        key, _, value = argument.rpartition("=")
+        key = key.strip() or {0: "te", 1: "unet"}.get(position, "")
+        if key not in ("te", "unet") or not re.fullmatch(_NUMBER, value.strip()) or abs(float(value)) > MAX_WEIGHT:
+            raise RequestError(f"Cannot read {argument[:40]!r} in {tag[0][:80]}. Write <lora:name:0.8>.")
+        strengths[key] = float(value)
+    if not name or not tag[3]:
+        raise RequestError(f"The tag {tag[0][:80]} is incomplete. Write <lora:name:0.8>.")
+    text_strength = strengths.get("te", 1.0)
+    return LoraTag(name, text_strength, strengths.get("unet", text_strength))
+
+
+class _Brackets:
+    """One kind of bracket. As in webui, the two kinds nest without regard to each other, and need not be closed."""
+
+    def __init__(self, usual_factor: float) -> None:
+        self._usual_factor = usual_factor
+        self._parents, self._factors = [0], [1.0]
+        self.innermost = 0  # a group's number; 0 is outside all of them
+
+    def open(self) -> None:
+        self._parents.append(self.innermost)
+        self._factors.append(self._usual_factor)
+        self.innermost = len(self._parents) - 1
+
+    def close(self, factor: str | None) -> None:
+        if factor is not None:
+            self._factors[self.innermost] = float(factor)
+        self.innermost = self._parents[self.innermost]
+
+    def weights(self) -> list[float]:
+        weights = [1.0]
+        for parent, factor in zip(self._parents[1:], self._factors[1:], strict=True):
+            weights.append(weights[parent] * factor)
+        return weights
+
+
+def _weighted_sections(text: str) -> Iterator[list[Run]]:
+    round_, square = _Brackets(1.1), _Brackets(1 / 1.1)
+    kinds = {"(": round_, ")": round_, "[": square, "]": square}
+    sections: list[list[tuple[str, int, int]]] = [[]]
+    alternating = set()
+    for piece in _PIECE.finditer(text):
+        closed = kinds.get(piece["close"] or piece["numbered"])
+        if piece["open"]:
+            kinds[piece["open"]].open()
+        elif closed and closed.innermost:
+            if closed is square and (piece["number"] or square.innermost in alternating):
+                raise RequestError(
+                    f"Prompts that change from step to step are not supported: ...{text[: piece.end()][-40:]}\n"
+                    r"Keep one of the alternatives, or write \[ and \] to have the brackets read as text."
+                )
+            closed.close(piece["number"])
+        elif piece["break"] and not round_.innermost and not square.innermost:
+            sections.append([])
+        elif piece[0] != "\\":
+            if piece[0] == "|":
+                alternating.add(square.innermost)
+            sections[-1].append((piece["escaped"] or piece[0], round_.innermost, square.innermost))
+
+    round_weights, square_weights = round_.weights(), square.weights()
+    for section in sections:
+        runs = [Run(words, round_weights[inner] * square_weights[outer]) for words, inner, outer in section]
+        if not all(abs(run.weight) <= MAX_WEIGHT for run in runs):
+            raise RequestError(f"The prompt's brackets make a weight of over {MAX_WEIGHT}. Usual ones are 0.5 to 1.5.")
+        yield runs

@@ -1,0 +1,1 @@
+"""From noise to a latent: noise sources, schedules, samplers and the guided denoiser."""

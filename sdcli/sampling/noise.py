@@ -1,0 +1,52 @@
+"""The noise of a seed, as other tools draw it. Each source yields one [1, height, width, 4] draw after another."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcli.kernels.weights import Floats
+
+Words = NDArray[np.uint64]  # 32 bits each, with room for their products
+_LOW = 0xFFFFFFFF
+_MASK, _SHIFT = np.uint64(_LOW), np.uint64(32)
+
+
+def philox(counter: tuple[Words, Words, Words, Words], key: int) -> tuple[Words, Words, Words, Words]:
+    """Philox4x32-10 (Salmon and others, 2011)."""
+    c0, c1, c2, c3 = counter
+    k0, k1 = key & _LOW, key >> 32
+    for _ in range(10):
+        a, b = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
+        c0, c1, c2, c3 = (b >> _SHIFT) ^ c1 ^ np.uint64(k0), b & _MASK, (a >> _SHIFT) ^ c3 ^ np.uint64(k1), a & _MASK
+        k0, k1 = (k0 + 0x9E3779B9) & _LOW, (k1 + 0xBB67AE85) & _LOW
+    return c0, c1, c2, c3
+
+
+def _cuda_draws(seed: int, size: int) -> Iterator[Floats]:
+    index, zero = np.arange(size, dtype=np.uint64), np.zeros(1, np.uint64)
+    for draw in count():
+        first, second, _, _ = philox((zero + draw, zero, index, zero), seed)
+        radius = np.sqrt(-2 * np.log((first + 0.5) / 2**32)).astype(np.float32)
+        yield radius * np.sin(((second + 0.5) * (2 * np.pi / 2**32)).astype(np.float32))
+
+
+def _cpu_draws(seed: int, size: int) -> Iterator[Floats]:
+    twister = np.random.RandomState(seed & _LOW)
+
+    def normals(words: int) -> Floats:
+        uniform = (twister.randint(0, 2**32, words, dtype=np.uint32) & 0xFFFFFF) / 2**24
+        blocks = uniform[: words // 16 * 16].reshape(-1, 2, 8)
+        radius, angle = np.sqrt(-2 * np.log1p(-blocks[:, 0])), 2 * np.pi * blocks[:, 1]
+        return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).astype(np.float32).reshape(-1)
+
+    while True:
+        whole_blocks = normals(size)
+        # PyTorch fills a ragged end by drawing the last 16 values again.
+        yield np.concatenate([whole_blocks[: size - 16], normals(16)]) if size % 16 else whole_blocks
+
+
+def draws(rng: str, seed: int, height: int, width: int) -> Iterator[Floats]:
+    for flat in {"cuda": _cuda_draws, "cpu": _cpu_draws}[rng](seed, 4 * height * width):
+        yield np.ascontiguousarray(flat.reshape(1, 4, height, width).transpose(0, 2, 3, 1))
