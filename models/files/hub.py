@@ -86,7 +86,7 @@ def _download(repo: str, file: str, networks: Collection[str]) -> Path:
         ) from None
     except errors.RemoteEntryNotFoundError:
         raise ModelError(f"{repo} has no file {file}") from None
-    except Exception as error:  # the library's versions raise the types of different HTTP clients
+    except Exception as error:  # noqa: BLE001 (the library's versions raise the types of different HTTP clients)
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise ModelError(f"cannot download {repo} from Hugging Face: {cause}. `-m demo` needs no download") from None
     return paths[0].parents[names[0].count("/")]

@@ -1,0 +1,67 @@
+"""A model as one self-contained file, in the layout of the original checkpoints, which other tools read too."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sdcli.kernels.weights import Bytes, Stored
+from sdcli.models.evidence import record_of
+from sdcli.models.files import gguf, quantize, safetensors
+from sdcli.models.files.names import single_file_name
+from sdcli.models.model import Model
+
+
+def export(model: Model, format: str, *, as_gguf: bool) -> tuple[int, Iterator[bytes | Bytes]]:
+    """The tensors' size in bytes, and the file in pieces of at most one tensor."""
+    model.check()
+    tensors = single_file_tensors(model, format)
+    markers = {"v_pred": model.settings.prediction == "v", "ztsnr": model.settings.zero_snr}
+    tensors += [Stored.of(name, np.empty(0, np.float32)) for name, present in markers.items() if present]
+    pieces = (gguf if as_gguf else safetensors).write(tensors, record_of(model.settings))
+    return sum(tensor.nbytes for tensor in tensors), pieces
+
+
+def misfits(model: Model, format: str) -> list[Stored]:
+    """Tensors that would be quantized if their rows filled whole blocks."""
+    tensors = (weight.stored for weight in model.weights.named.values())
+    return [t for t in tensors if quantize.is_worth_quantizing(t) and quantize.format_for(t, format) != format]
+
+
+def single_file_tensors(model: Model, format: str) -> list[Stored]:
+    named = model.weights.named
+    groups = defaultdict(list)
+    for name, weight in named.items():
+        tensor = _in_ldm_shape(weight.stored, model)
+        tensor = quantize.retyped(tensor, quantize.format_for(tensor, format))
+        groups[single_file_name(name, model.family, named)].append(tensor)
+    return [_stacked(name, parts) for name, parts in sorted(groups.items())]
+
+
+def _in_ldm_shape(tensor: Stored, model: Model) -> Stored:
+    """Other tools insist on which layers are linear and which are 1x1 convolutions."""
+    if tensor.name.endswith(".text_projection.weight"):
+        return _transposed(tensor)
+    if len(tensor.shape) == 2 or tensor.shape[2:] == (1, 1):
+        projection = tensor.name.endswith((".proj_in.weight", ".proj_out.weight"))
+        if tensor.name.startswith("vae.") or projection:
+            convolution = not projection or model.family.head_size is None
+            return replace(tensor, shape=tensor.shape[:2] + (1, 1) * convolution)
+    return tensor
+
+
+def _transposed(tensor: Stored) -> Stored:
+    def read() -> Bytes:
+        return np.ascontiguousarray(tensor.values().T).reshape(-1).view(np.uint8)
+
+    return Stored(tensor.name, tensor.shape[::-1], "F32", read)
+
+
+def _stacked(name: str, parts: list[Stored]) -> Stored:
+    """One tensor, or OpenCLIP's q, k and v, row after row."""
+    if len(parts) == 1:
+        return replace(parts[0], name=name)
+    parts = sorted(parts, key=lambda part: (".q_proj." not in part.name, part.name))
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Stored(name, shape, parts[0].format, lambda: np.concatenate([part.read() for part in parts]))
