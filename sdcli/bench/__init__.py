@@ -1,0 +1,1 @@
+"""Timing networks and single kernels on any back end."""

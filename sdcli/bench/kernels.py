@@ -1,0 +1,52 @@
+"""Timing single kernels, from the back end's own profile of a one-operation graph."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from sdcli.bench.cases import KERNELS, Case
+from sdcli.bench.inputs import random_inputs
+from sdcli.kernels.backend import Array, Backend, Program, Progress, Stage
+from sdcli.kernels.graph import Graph
+
+SAMPLES = 3
+LONG_MS = 200  # a run of this length has warmed itself up, and is taken as it is
+
+
+@dataclass(frozen=True)
+class Row:
+    kernel: str
+    case: str
+    us: float
+    tflops: float | None = None
+    gib_s: float | None = None
+
+
+def measure(backend: Backend, kernel: str, progress: Progress) -> Iterator[Row]:
+    cases = list(KERNELS[kernel]())
+    stages = {case.name: Stage(Graph({"result": case.result}), case.method) for case in cases}
+    programs = backend.load(backend.plan(stages), progress).programs  # in one plan, they compile in parallel
+    element_bytes = 4 if backend.name == "CPU" else 2
+    for done, case in enumerate(cases):
+        progress(kernel, done, len(cases))
+        graph = stages[case.name].graph
+        us = 1000 * milliseconds(case, programs[case.name], random_inputs(backend, graph))
+        if case.moved:
+            yield Row(kernel, case.name, us, gib_s=case.moved * element_bytes / 2**30 / us * 1e6)
+        else:
+            yield Row(kernel, case.name, us, tflops=graph.flop / us / 1e6)
+    progress(kernel, len(cases), len(cases))
+
+
+def milliseconds(case: Case, program: Program, inputs: Mapping[str, Array]) -> float:
+    """Unpacking, unfolding and joining splits count. Converting the graph's float32 inputs and outputs does not."""
+
+    def counts(method: str) -> bool:
+        return method == case.only if case.only else method != "convert"
+
+    def counted_and_whole() -> tuple[float, float]:
+        layers = program.profile(**inputs)
+        return sum(ms for layer, ms in layers if counts(layer.method)), sum(ms for _, ms in layers)
+
+    first, whole = counted_and_whole()
+    return first if whole > LONG_MS else median(counted_and_whole()[0] for _ in range(SAMPLES))

@@ -1,0 +1,47 @@
+"""Timing one run of a whole network."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+from sdcli.bench.inputs import random_inputs
+from sdcli.kernels.backend import Backend, Layer, Progress, Stage
+
+SAMPLES = 9
+BUDGET_S = 3.0  # no sample starts after this long, so a CPU takes only one of a full-size network
+QUEUE_S = 0.05  # calls are queued for about this long, which hides the wait for the first to start
+
+
+@dataclass(frozen=True)
+class Measurement:
+    ms: float
+    scratch_bytes: int
+    concessions: Sequence[str]
+    profile: Sequence[tuple[Layer, float]]
+
+
+def measure(backend: Backend, name: str, stage: Stage, progress: Progress, *, profile: bool) -> Measurement:
+    plan = backend.plan({name: stage})
+    program = backend.load(plan, progress).programs[name]
+    inputs = random_inputs(backend, stage.graph)
+
+    def seconds_per_call(calls: int) -> float:
+        start = perf_counter()
+        for _ in range(calls):
+            program(**inputs)
+        backend.synchronize()
+        return (perf_counter() - start) / calls
+
+    seconds = median_after_warm_up(seconds_per_call)
+    layers = program.profile(**inputs) if profile else []
+    return Measurement(1000 * seconds, plan.memory.stages[name], plan.concessions, layers)
+
+
+def median_after_warm_up(seconds_per_call: Callable[[int], float]) -> float:
+    seconds_per_call(1)  # also does the steady work
+    alone = seconds_per_call(1)
+    if alone > BUDGET_S:
+        return alone
+    calls = max(1, round(QUEUE_S / alone))
+    return median(seconds_per_call(calls) for _ in range(min(SAMPLES, int(BUDGET_S / (calls * alone)))))
