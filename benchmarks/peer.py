@@ -1,0 +1,106 @@
+"""One row of the comparison in diffusers: `peer.py NETWORK WIDTH HEIGHT eager|compiled DEVICE`. compare.py runs it.
+
+It warms up, says so in a line, waits for a line in return, and then prints its times as JSON.
+Weights are random, fp16 and channels-last, with fused QKV. A UNet step is a batch of two, as in guidance.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from statistics import median
+from time import perf_counter
+
+import torch
+
+SAMPLES = 15
+UNETS = {
+    "sd1": {"cross_attention_dim": 768, "attention_head_dim": 8},
+    "sdxl": {
+        "block_out_channels": (320, 640, 1280),
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        "transformer_layers_per_block": (1, 2, 10),
+        "cross_attention_dim": 2048,
+        "attention_head_dim": (5, 10, 20),
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+}
+VAE = {
+    "block_out_channels": (128, 256, 512, 512),
+    "layers_per_block": 2,
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+}
+
+Call = Callable[[], object]
+
+
+def noise(device: str, *shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device=device, dtype=torch.half if device == "cuda" else torch.float)
+
+
+def median_ms(call: Call, device: str) -> float:
+    def seconds() -> float:
+        torch.get_device_module(device).synchronize()
+        start = perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        return perf_counter() - start
+
+    return 1000 * median(seconds() for _ in range(SAMPLES))
+
+
+def as_cuda_graph(call: Call, repeats: int = 1) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    return graph.replay
+
+
+def build(network: str, width: int, height: int, device: str) -> Call:
+    from diffusers import AutoencoderKL, UNet2DConditionModel
+
+    latent = noise(device, 1 if network == "vae" else 2, 4, height // 8, width // 8)
+    latent = latent.contiguous(memory_format=torch.channels_last)
+    with torch.device(device):
+        model = AutoencoderKL(**VAE) if network == "vae" else UNet2DConditionModel(**UNETS[network])
+    model = model.half() if device == "cuda" else model
+    model = model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+    model.fuse_qkv_projections()
+    if network == "vae":
+        return lambda: model.decoder(model.post_quant_conv(latent))
+    timesteps = torch.tensor([500.0, 500.0], device=device)
+    context = noise(device, 2, 77, model.config.cross_attention_dim)
+    added = {"text_embeds": noise(device, 2, 1280), "time_ids": noise(device, 2, 6)} if network == "sdxl" else None
+    return lambda: model(latent, timesteps, context, added_cond_kwargs=added, return_dict=False)[0]
+
+
+def main(network: str, width: str, height: str, mode: str, device: str) -> None:
+    # The pipe is for answers alone: libraries' chatter and the compiler's workers get standard error.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+    call = build(network, int(width), int(height), device)
+    if mode == "compiled":
+        call = torch.compile(call)
+    for _ in range(3):
+        call()
+    torch.get_device_module(device).synchronize()
+    torch.cuda.empty_cache()
+    print("warm", file=answers, flush=True)
+    if not sys.stdin.readline():
+        return
+    times = {mode: median_ms(call, device)}
+    if device == "cuda":
+        times[f"{mode}, CUDA graph"] = median_ms(as_cuda_graph(call), device)
+    print(json.dumps(times), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
