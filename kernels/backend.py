@@ -74,15 +74,19 @@ class Loaded:
     compile_s: float  # the part of loading that went into building kernels and capturing launches
 
 
-PlanT = TypeVar("PlanT", bound=Plan)
-
-
-class BackendOf(Protocol[PlanT]):
+class Planner(Protocol):
     @property
     def name(self) -> str: ...
 
-    def plan(self, stages: Mapping[str, Stage]) -> PlanT:
+    def plan(self, stages: Mapping[str, Stage]) -> Plan:
         """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs."""
+
+
+PlanT = TypeVar("PlanT", bound=Plan)
+
+
+class BackendOf(Planner, Protocol[PlanT]):
+    def plan(self, stages: Mapping[str, Stage]) -> PlanT: ...
 
     def load(self, plan: PlanT, progress: Progress | None = None) -> Loaded:
         """Make a plan runnable, in place of the last one. Weights that both use stay where they are."""

@@ -1,7 +1,9 @@
-"""Opening a back end by name."""
+"""Opening a back end by name. Each is imported only when asked for."""
 
-from sdcli.kernels.backend import Backend
+from sdcli.kernels.backend import Backend, Planner
 from sdcli.kernels.errors import DeviceError
+
+INSTALL = "install sdcli with its cuda12 or cuda13 extra, whichever `nvidia-smi` shows"
 
 
 def open_cpu() -> Backend:
@@ -12,9 +14,18 @@ def open_cpu() -> Backend:
 
 def open_cuda(index: int = 0, arch: str | None = None, max_bytes: int | None = None) -> Backend:
     """Raises DeviceError, with the cause and the remedy, if that GPU cannot be used. Any thread may call this."""
-    raise DeviceError("the CUDA back end is not built yet")
+    try:
+        from sdcli.kernels.cuda.driver import Driver
+    except ModuleNotFoundError as error:
+        raise DeviceError(f"NVIDIA's CUDA packages are missing: {INSTALL}") from error
+    from sdcli.kernels.cuda.backend import CudaBackend
+
+    return CudaBackend(Driver(index, arch), max_bytes)
 
 
-def imagine_cuda(arch: str, max_bytes: int | None = None) -> Backend:
-    """A typical card of that architecture, which can plan and do nothing else."""
-    raise DeviceError("the CUDA back end is not built yet")
+def imagine_cuda(arch: str, max_bytes: int | None = None) -> Planner:
+    """A typical card of that architecture, with no limit on memory but the one given."""
+    from sdcli.kernels.cuda.backend import Planning
+    from sdcli.kernels.planner.card import typical_card
+
+    return Planning(typical_card(arch), 2**62 if max_bytes is None else max_bytes)

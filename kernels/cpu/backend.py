@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
 import psutil
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from sdcli.kernels import graph
 from sdcli.kernels.backend import Array, Layer, Loaded, Progress, Stage
@@ -15,6 +17,8 @@ from sdcli.kernels.cpu.convolution import Lap, convolve
 from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan, weights_of
 from sdcli.kernels.graph import Tensor
 from sdcli.kernels.weights import Floats, Weight
+
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 class CpuBackend:
@@ -136,7 +140,8 @@ class CpuProgram:
         tensor, method, watch = step.tensor, step.layers[-1].method, _Stopwatch()
         weights = [self._weights[weight] for weight in weights_of(tensor)]
         watch.lap("unpack")
-        values[tensor] = _compute(tensor, method, [values[source] for source in tensor.inputs], weights, watch.lap)
+        with _BLAS.limit(limits=1) if step.one_thread else nullcontext():
+            values[tensor] = _compute(tensor, method, [values[source] for source in tensor.inputs], weights, watch.lap)
         watch.lap(method)
         return [(layer, watch.milliseconds[layer.method]) for layer in step.layers]
 

@@ -27,6 +27,10 @@ from sdcli.kernels.weights import Weight
 FLOP_PER_MS = 200e6
 FLOATS_PER_MS = 4e6  # read or written by one NumPy pass
 
+# BLAS's threads wait for each other by spinning, so on a busy machine each product costs a time slice of the scheduler.
+# Products under about a millisecond of work are better left to one thread.
+THREADED_FLOP = 150e6
+
 # Floats that NumPy reads and writes for each one of a result, where that is not two.
 _TRAFFIC = {GroupNorm: 10, LayerNorm: 10, Activation: 8, Geglu: 24}
 _SCORE_TRAFFIC = 4
@@ -39,6 +43,7 @@ class Step:
     tensor: Tensor
     layers: tuple[Layer, ...]  # the last one computes the tensor; any before it unpack or unfold for it
     steady: bool
+    one_thread: bool
     dying: tuple[Tensor, ...]
 
 
@@ -126,7 +131,8 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
     for tensor in work:
         dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
         layers = _layers(name, tensor, stage.method, [w for w in weights_of(tensor) if not unpacked[w]])
-        steps.append(Step(tensor, layers, tensor in steady, dying))
+        one_thread = 0 < _flop_of_one_product(tensor, layers[-1].method) < THREADED_FLOP
+        steps.append(Step(tensor, layers, tensor in steady, one_thread, dying))
         live += 0 if tensor in kept else _bytes(tensor)
         peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
         live -= sum(map(_bytes, dying))
@@ -135,6 +141,18 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
 
 def _bytes(tensor: Tensor) -> int:
     return 4 * prod(tensor.shape)
+
+
+def _flop_of_one_product(tensor: Tensor, method: str) -> int:
+    match op := tensor.op:
+        case Conv():
+            band = convolution.band_of(op, tensor.shape, method)
+            taps = 1 if method == "im2col" else prod(op.window)
+            return 2 * band.images * band.rows * tensor.shape.width * prod(op.weight.shape) // taps
+        case Attention():
+            keys = tensor.inputs[1].shape.pixels
+            return 2 * min(tensor.shape.pixels, operations.queries_at_once(keys)) * keys * tensor.channels // op.heads
+    return 0
 
 
 def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]) -> tuple[Layer, ...]:

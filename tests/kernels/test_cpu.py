@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController
 
 from sdcli.kernels import graph
 from sdcli.kernels.backend import Stage
@@ -157,3 +158,17 @@ def test_profile_times_each_planned_layer():
         ("silu", "silu"),
     ]
     assert [layer for layer, milliseconds in timed if milliseconds > 0] == plan.layers
+
+
+def test_small_products_get_one_thread_and_the_setting_is_put_back(monkeypatch):
+    blas, seen = ThreadpoolController().select(user_api="blas"), []
+    if not len(blas):
+        pytest.skip("this BLAS has no setting for its threads")
+    monkeypatch.setattr(convolution, "_multiply", lambda *_: seen.append(blas.info()[0]["num_threads"]))
+    x, w, backend = placeholder("x", (1, 1, 1024, 512)), weight(np.eye(512)), CpuBackend()
+    program = load(backend, {"small": linear(x[:, :, :8], w), "large": linear(x, w)})
+
+    with blas.limit(limits=2):
+        program(x=upload(backend, np.ones(x.shape)))
+
+    assert seen == [1, 2]

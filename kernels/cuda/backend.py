@@ -1,0 +1,190 @@
+"""The CUDA back end."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import lru_cache, partial
+
+import numpy as np
+import psutil
+
+from sdcli.kernels.backend import Array, Loaded, Progress, Stage
+from sdcli.kernels.cuda.device import Device
+from sdcli.kernels.cuda.install import install, kernels_to_install
+from sdcli.kernels.cuda.memory import Arena, DeviceArray, Pool, Slabs, lay_out
+from sdcli.kernels.cuda.program import CudaProgram, Shared
+from sdcli.kernels.cuda.structs import encode
+from sdcli.kernels.errors import DeviceError, MemoryShortage
+from sdcli.kernels.planner.card import GIB, MIB, Card
+from sdcli.kernels.planner.job import JobPlan, plan_job, total_bytes
+from sdcli.kernels.planner.launch import Block, Kernel, Launch, ceil_div
+from sdcli.kernels.planner.passes import THREADS, WEIGHTED_SUM
+from sdcli.kernels.planner.stage import StagePlan
+from sdcli.kernels.weights import Floats
+
+MARGIN = 320 * MIB  # of the free memory, for kernels, captured launches and the desktop
+RECENT = 16  # plans and programs
+
+
+class Planning:
+    """Plans for a card, which need not be present."""
+
+    def __init__(self, card: Card, budget: int) -> None:
+        self.card, self.budget = card, budget
+        self._plan = lru_cache(RECENT)(lambda stages: plan_job(card, dict(stages), budget))
+
+    @property
+    def name(self) -> str:
+        return self.card.name
+
+    def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
+        return self._plan(tuple(stages.items()))
+
+
+class CudaBackend(Planning):
+    def __init__(self, device: Device, max_bytes: int | None = None) -> None:
+        free = max(device.free_bytes() - MARGIN, 0)
+        super().__init__(device.card, free if max_bytes is None else min(free, max_bytes))
+        self._device, self._shared = device, Shared(device, Pool(device))
+        self._arena, self._host_arena = Arena(device), Arena(device, on_host=True)
+        self._weights, self._host_weights = Slabs(device), Slabs(device, on_host=True)
+        self._kernels: set[Kernel] = set()
+        self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
+        self._host_bytes = psutil.virtual_memory().available
+
+    def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
+        plan = super().plan(stages)
+        if plan.memory.host > self._host_bytes:
+            raise MemoryShortage(
+                f"within {self.budget / GIB:.2f} GiB on the card this job needs {plan.memory.host / GIB:.1f} GiB of the "
+                f"host's memory, and {self._host_bytes / GIB:.1f} GiB is free: make the picture smaller"
+            )
+        return plan
+
+    def load(self, plan: JobPlan, progress: Progress | None = None) -> Loaded:
+        self._device.enter()
+        stages, start = plan.stages.values(), time.perf_counter()
+        new = [stage for stage in stages if (stage, plan.takes_turns) not in self._programs]
+        kernels = {launch.kernel for stage in new for launch in (*stage.hoisted, *stage.launches)}
+        self._prepare(kernels | kernels_to_install(r for stage in new for r in stage.recipes), progress)
+        compile_s = time.perf_counter() - start
+
+        self._make_room(plan)
+        try:
+            for slabs, wanted in ((self._weights, plan.resident), (self._host_weights, plan.streamed)):
+                if missing := slabs.add(wanted):
+                    self._shared.occupant = None
+                    install(self._device, {r: slabs.addresses[r] for r in missing}, self._arena.address, progress)
+        except BaseException:
+            self.unload()  # a half-written slab must not pass for a loaded one
+            raise
+
+        start = time.perf_counter()
+        programs = {name: self._program(stage, plan.takes_turns) for name, stage in plan.stages.items()}
+        return Loaded(programs, compile_s + time.perf_counter() - start)
+
+    def unload(self) -> None:
+        self._device.enter()
+        self._forget_programs()
+        for slabs in (self._weights, self._host_weights):
+            slabs.keep_for([], 0)
+        self._arena.resize(0)
+        self._host_arena.resize(0)
+        self._shared.pool.trim()
+
+    def _forget_programs(self) -> None:
+        self._programs.clear()
+        self._shared.occupant = None
+
+    def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
+        missing = sorted(
+            {WEIGHTED_SUM, *kernels} - self._kernels, key=lambda k: "hopper" not in k.file
+        )  # slowest first
+        if not missing:
+            return
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            for done, future in enumerate(as_completed(pool.submit(self._device.prepare, k) for k in missing), 1):
+                future.result()
+                if progress:
+                    progress("compiling", done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self._kernels.update(missing)
+
+    def _make_room(self, plan: JobPlan) -> None:
+        """Keep what earlier plans left, as far as the budget allows: captured launches hold addresses."""
+        before = len(self._weights.addresses) + len(self._host_weights.addresses)
+        self._shared.pool.trim()
+        slack = self.budget - plan.memory.peak
+        slack -= self._weights.keep_for(plan.resident, slack)
+        self._host_weights.keep_for(plan.streamed, 0)
+        if not plan.arena_bytes <= self._arena.nbytes <= plan.arena_bytes + slack:
+            self._forget_programs()
+            self._arena.resize(plan.arena_bytes)
+        if self._host_arena.nbytes != plan.host_arena_bytes:
+            self._forget_programs()
+            self._host_arena.resize(plan.host_arena_bytes)
+        if len(self._weights.addresses) + len(self._host_weights.addresses) < before:
+            self._forget_programs()
+
+    def _program(self, plan: StagePlan, takes_turns: bool) -> CudaProgram:
+        program = self._programs.pop((plan, takes_turns), None) or self._bind(plan, takes_turns)
+        self._programs[plan, takes_turns] = program
+        if len(self._programs) > RECENT:
+            del self._programs[next(iter(self._programs))]
+        return program
+
+    def _bind(self, plan: StagePlan, takes_turns: bool) -> CudaProgram:
+        base, move_in, weights = self._arena.address, None, self._weights.addresses
+        if takes_turns:
+            weights = lay_out(plan.resident, base)
+            base += total_bytes(plan.resident)
+            move_in = partial(install, self._device, weights, base)
+        addresses: dict[Block, int] = {recipe: weights[recipe] for recipe in plan.resident}
+        addresses |= {recipe: self._host_weights.addresses[recipe] for recipe in plan.streamed}
+        addresses |= {block: base + offset for block, offset in plan.offsets.items()}
+        addresses |= {block: self._host_arena.address + offset for block, offset in plan.host_offsets.items()}
+        return CudaProgram(self._shared, plan, addresses, move_in)
+
+    def upload(self, values: Floats) -> Array:
+        self._device.enter()
+        values, array = np.ascontiguousarray(values, np.float32), self._shared.pool.array(values.shape)
+        self._device.copy(array.address, values.ctypes.data, array.nbytes)
+        return array
+
+    def download(self, array: Array) -> Floats:
+        self._device.enter()
+        values = np.empty(array.shape, np.float32)
+        self._device.copy(values.ctypes.data, _address(array), values.nbytes)
+        self._device.synchronize()
+        return values
+
+    def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
+        self._device.enter()
+        if not self._kernels:
+            self._prepare([])
+        shape = terms[0][1].shape
+        if any(not isinstance(x, int | float) and x.shape != shape for term in terms for x in term):
+            raise ValueError("a weighted sum needs arrays of one shape")
+        out = self._shared.pool.array(shape)
+        fields: dict[str, object] = dict(
+            terms=[_address(array) for _, array in terms],
+            masks=[0 if isinstance(weight, int | float) else _address(weight) for weight, _ in terms],
+            weights=[weight if isinstance(weight, int | float) else 0 for weight, _ in terms],
+            out=out.address, count=len(terms), size=out.nbytes // 4,
+        )  # fmt: skip
+        launch = Launch(WEIGHTED_SUM, (ceil_div(out.nbytes // 4, THREADS),), THREADS, fields)
+        self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map), early=False)
+        return out
+
+    def synchronize(self) -> None:
+        self._device.enter()
+        self._device.synchronize()
+
+
+def _address(array: Array) -> int:
+    if not isinstance(array, DeviceArray):
+        raise DeviceError("this array belongs to another back end")
+    return array.address

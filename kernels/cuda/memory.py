@@ -1,0 +1,112 @@
+"""Who owns device memory: arenas, slabs of weights, and the caller's arrays."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from typing import Self
+
+from sdcli.kernels.cuda.device import Device
+from sdcli.kernels.planner.job import total_bytes
+from sdcli.kernels.planner.recipes import Recipe
+
+WORTH_KEEPING = 0.9  # of a slab's bytes still in use: another size may need a few weights packed another way
+
+
+def lay_out(recipes: Sequence[Recipe], base: int) -> dict[Recipe, int]:
+    return dict(zip(recipes, accumulate((recipe.nbytes for recipe in recipes), initial=base), strict=False))
+
+
+class Arena:
+    def __init__(self, device: Device, on_host: bool = False) -> None:
+        self._device, self._on_host = device, on_host
+        self.address = self.nbytes = 0
+
+    def resize(self, nbytes: int) -> None:
+        if self.nbytes:
+            self._device.free(self.address, self._on_host)
+        self.address = self.nbytes = 0
+        if nbytes:
+            self.address, self.nbytes = self._device.allocate(nbytes, self._on_host), nbytes
+
+
+class Slabs:
+    """Weights, in one allocation for each network: the driver would round each of its own up to 2 MiB."""
+
+    def __init__(self, device: Device, on_host: bool = False) -> None:
+        self._device, self._on_host = device, on_host
+        self._slabs: dict[int, list[Recipe]] = {}
+        self.addresses: dict[Recipe, int] = {}
+
+    def keep_for(self, wanted: Sequence[Recipe], slack: int) -> int:
+        """Free the slabs that serve `wanted` badly. Gives the bytes kept in vain, which are at most `slack`."""
+        needed, wasted = set(wanted), 0
+        for base, recipes in list(self._slabs.items()):
+            waste = total_bytes(recipe for recipe in recipes if recipe not in needed)
+            if waste <= min(slack - wasted, (1 - WORTH_KEEPING) * total_bytes(recipes)):
+                wasted += waste
+            else:
+                self.free(base)
+        return wasted
+
+    def add(self, wanted: Sequence[Recipe]) -> list[Recipe]:
+        """Make room for those that are missing, and give them."""
+        networks = defaultdict[str, list[Recipe]](list)
+        for recipe in wanted:
+            if recipe not in self.addresses:
+                networks[recipe.name.partition(".")[0]].append(recipe)
+        for recipes in networks.values():
+            base = self._device.allocate(total_bytes(recipes), self._on_host)
+            self._slabs[base] = recipes
+            self.addresses |= lay_out(recipes, base)
+        return [recipe for recipes in networks.values() for recipe in recipes]
+
+    def free(self, base: int) -> None:
+        for recipe in self._slabs.pop(base):
+            del self.addresses[recipe]
+        self._device.free(base, self._on_host)
+
+
+class Pool:
+    """Arrays come and go at every step. All work is in one order, so a dropped one can be reused at once."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.idle = defaultdict[int, list[int]](list)
+
+    def array(self, shape: tuple[int, ...]) -> "DeviceArray":
+        nbytes = 4 * prod(shape)
+        address = self.idle[nbytes].pop() if self.idle[nbytes] else self._device.allocate(nbytes)
+        return DeviceArray(address, shape, Lease(self.idle[nbytes], address))
+
+    def trim(self) -> None:
+        for addresses in self.idle.values():
+            while addresses:
+                self._device.free(addresses.pop())
+
+
+@dataclass(eq=False)
+class Lease:
+    home: list[int]
+    address: int
+
+    def __del__(self) -> None:
+        self.home.append(self.address)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    address: int
+    shape: tuple[int, ...]
+    lease: Lease
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * prod(self.shape)
+
+    def __getitem__(self, images: slice, /) -> Self:
+        kept, image_bytes = range(self.shape[0])[images], self.nbytes // self.shape[0]
+        if kept.step != 1:
+            raise ValueError("images must be neighbours")
+        return type(self)(self.address + kept.start * image_bytes, (len(kept), *self.shape[1:]), self.lease)

@@ -1,0 +1,104 @@
+"""One stage's plan, bound to addresses and captured for replay."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from sdcli.kernels.backend import Array, Layer
+from sdcli.kernels.cuda.device import Action, Device
+from sdcli.kernels.cuda.memory import DeviceArray, Pool
+from sdcli.kernels.cuda.structs import encode
+from sdcli.kernels.planner.launch import Address, Block, Launch
+from sdcli.kernels.planner.stage import StagePlan
+
+RUNS_AHEAD = 3  # enough that the card never waits for Python, and few enough for a true progress bar
+PROFILE_REPEATS = 10
+
+
+@dataclass
+class Shared:
+    """What the programs over one arena have in common."""
+
+    device: Device
+    pool: Pool
+    occupant: "CudaProgram | None" = None  # whose hoisted results, or weights, the arena holds
+    running: deque[Action] = field(default_factory=deque)
+
+
+class CudaProgram:
+    def __init__(self, shared: Shared, plan: StagePlan, addresses: dict[Block, int], move_in: Action | None) -> None:
+        self._shared, self._device, self._plan = shared, shared.device, plan
+        self._addresses, self._move_in = addresses, move_in
+        self._steady: dict[str, Array] = {}
+        self._arguments = {
+            x: encode(x, self._resolve, self._device.encode_map) for x in (*plan.hoisted, *plan.launches)
+        }
+        self._hoisted, self._main = (
+            self._device.capture(partial(self._launch, launches)) if launches else lambda: None
+            for launches in (plan.hoisted, plan.launches)
+        )
+
+    def _resolve(self, address: Address) -> int:
+        return self._addresses[address.block] + address.offset
+
+    def _launch(self, launches: Sequence[Launch], each: Callable[[Launch, Action], None] | None = None) -> None:
+        device, addresses, arrivals = self._device, self._addresses, {}
+        for launch in launches:
+            for copy in launch.starts:
+                arrivals[copy] = device.copy_aside(addresses[copy.target], addresses[copy.source], copy.target.nbytes)
+            for copy in launch.awaits:
+                arrivals.pop(copy)()
+            # A launch that has a copy to wait for gains nothing by starting early.
+            run = partial(device.launch, launch, self._arguments[launch], early=not self._plan.streamed)
+            each(launch, run) if each else run()
+
+    def _feed(self, inputs: dict[str, Array]) -> bool:
+        """Says whether the hoisted work is due."""
+        self._device.enter()
+        if self._shared.occupant is not self:
+            self._shared.occupant, self._steady = None, {}
+            if self._move_in:
+                self._move_in()
+            self._shared.occupant = self
+        due = any(self._steady.get(name) is not inputs[name] for name in self._plan.steady)
+        for name, view in self._plan.inputs.items():
+            array = inputs[name]
+            if not isinstance(array, DeviceArray) or array.shape != view.shape:
+                raise ValueError(f"{name} must be an array of this back end with the shape {view.shape}")
+            if due or name not in self._plan.steady:
+                self._device.copy(self._resolve(view.data), array.address, array.nbytes)
+        self._steady = {name: inputs[name] for name in self._plan.steady}
+        return due
+
+    def __call__(self, **inputs: Array) -> dict[str, Array]:
+        if self._feed(inputs):
+            self._hoisted()
+        self._main()
+        outputs: dict[str, Array] = {}
+        for name, view in self._plan.outputs.items():
+            outputs[name] = array = self._shared.pool.array(view.shape)
+            self._device.copy(array.address, self._resolve(view.data), array.nbytes)
+        running = self._shared.running
+        running.append(self._device.mark())
+        if len(running) > RUNS_AHEAD:
+            running.popleft()()
+        return outputs
+
+    def profile(self, **inputs: Array) -> list[tuple[Layer, float]]:
+        """Each launch is repeated on its own, so whatever of its data fits stays in L2."""
+        times = dict.fromkeys(map(id, self._plan.layers), 0.0)
+
+        def measure(launch: Launch, run: Action) -> None:
+            def repeat() -> None:
+                for _ in range(PROFILE_REPEATS):
+                    run()
+
+            replay = self._device.capture(repeat)
+            replay()
+            times[id(launch.layer)] += sorted(self._device.milliseconds(replay) for _ in range(3))[1] / PROFILE_REPEATS
+
+        self._steady = {}
+        self._feed(inputs)
+        self._launch([*self._plan.hoisted, *self._plan.launches], measure)
+        return [(layer, times[id(layer)]) for layer in self._plan.layers]

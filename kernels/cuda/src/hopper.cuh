@@ -1,0 +1,57 @@
+// What the Hopper kernels share: operand descriptors, and a ring of buffers between warps.
+#pragma once
+#include "common.cuh"
+#include <ptx_hopper.cuh>
+
+constexpr int kSharedBytes = 227 * 1024;
+constexpr int kRowBytes = 128;  // every operand lies in rows of 64 halves, under the 128-byte swizzle
+
+// Rows come in groups of 8, `group_bytes` apart. The swizzle acts on absolute addresses, so any row may be the first.
+// `slab_bytes` separates runs of 64 columns, and counts only for an operand that is read transposed.
+DEVICE u64 descriptor(u32 address, u32 group_bytes = 8 * kRowBytes, u32 slab_bytes = 16) {
+  return u64(1u << 30 | group_bytes >> 4) << 32 | (slab_bytes << 12 | address >> 4);
+}
+
+// A slot goes round: empty, loaded, (prepared,) empty. Each thread keeps its own copy, and so its own place.
+template <int Slots, int SlotBytes>
+struct Ring {
+  enum State { kEmpty, kLoaded, kPrepared };
+  static constexpr int kBytes = Slots * SlotBytes, kBarrierBytes = 3 * 8 * Slots;
+
+  u32 data, barriers;
+  u32 newest = Slots - 1, oldest = 0, parity = 1;
+
+  DEVICE u32 barrier(State state, u32 slot) const { return barriers + 8 * (state * Slots + slot); }
+
+  DEVICE void init(int reading_warps) const {
+    for (int slot = 0; slot < Slots; ++slot) {
+      init_barrier(barrier(kEmpty, slot), reading_warps);
+      init_barrier(barrier(kLoaded, slot), 1);
+      init_barrier(barrier(kPrepared, slot), 128);
+    }
+  }
+
+  // Waits for the next slot to reach a state, and gives its address.
+  DEVICE u32 take(State state) {
+    if (++newest == Slots) newest = 0, parity ^= 1;
+    await_phase(barrier(state, newest), parity ^ (state == kEmpty));
+    return data + newest * SlotBytes;
+  }
+
+  // The barrier on which loads into the slot just taken must complete.
+  DEVICE u32 expect(u32 bytes) const {
+    arrive_expecting(barrier(kLoaded, newest), bytes);
+    return barrier(kLoaded, newest);
+  }
+
+  DEVICE void mark_prepared() const {
+    publish_shared();
+    arrive(barrier(kPrepared, newest));
+  }
+
+  // Gives back the oldest slot that this warp holds.
+  DEVICE void release() {
+    if (threadIdx.x % 32 == 0) arrive(barrier(kEmpty, oldest));
+    if (++oldest == Slots) oldest = 0;
+  }
+};

@@ -1,0 +1,171 @@
+// Turns a weight, in any stored format, into the fp16 layout that products read: [phase][step][column][64].
+//
+// A step is 64 channels under one tap, so a tile of a step is one contiguous run of bytes. Within a column, vector v
+// lies at v ^ column % 8: Hopper's swizzle, done once. Within 32 columns, the order is the one epilogue.cuh wants.
+// Patches and scales are applied in fp32, and the result is rounded once.
+#include "formats.cuh"
+#include "reduce.cuh"
+
+// Offsets count floats from the start of the table. What they point to is in weights.py.
+struct Patch {
+  int kind;
+  int first[2], second[2];
+  int sizes[2];
+};
+
+enum PatchKind { kLowRank, kHadamard, kKronecker, kRescale };
+
+struct Pack {
+  const u8* data;  // [row][channel][y][x]
+  const u8* codebook;
+  const Patch* patches;
+  int patch_count;
+  const float* channel_scale;
+  float scale;
+  int rows, channels, window_height, window_width;
+
+  half* out;
+  int columns, weight_steps;
+  int first_column, first_step;
+  int padded_rows;  // the last weight of a product also clears the spare columns
+  int gated, doubles;
+  Divisor vectors, chunk_vectors, taps;
+};
+
+// The same 8 channels of one row and one tap, in the weight seen as a matrix.
+struct Run {
+  int row, first, stride, count, width;
+};
+
+DEVICE void low_rank(float (&out)[8], const float* up, const float* down, int rank, const Run& run) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) out[i] = 0;
+  up += run.row * rank, down += run.first;
+#pragma unroll 2
+  for (int r = 0; r < rank; ++r, down += run.width) {
+    float v[8];
+    if (run.stride == 1 && run.width % 8 == 0) {
+      load_floats(v, down);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) v[i] = i < run.count ? down[i * run.stride] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out[i] = fmaf(up[r], v[i], out[i]);
+  }
+}
+
+DEVICE void apply(float (&v)[8], const Patch& patch, const float* table, const Run& run) {
+  const float *left = table + patch.first[0], *right = table + patch.first[1];
+  if (patch.kind == kLowRank || patch.kind == kHadamard) {
+    float change[8], factor[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+    low_rank(change, left, right, patch.sizes[0], run);
+    if (patch.kind == kHadamard)
+      low_rank(factor, table + patch.second[0], table + patch.second[1], patch.sizes[1], run);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[i] = fmaf(change[i], factor[i], v[i]);
+    return;
+  }
+  const int height = patch.sizes[0], width = patch.sizes[1];  // of a Kronecker product's inner factor
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const int column = run.first + min(i, run.count - 1) * run.stride;
+    if (patch.kind == kRescale)
+      v[i] *= left[run.row] * right[column];
+    else
+      v[i] += left[run.row / height * (run.width / width) + column / width] *
+              right[i64(run.row % height) * width + column % width];
+  }
+}
+
+// Adds the patched values of a run.
+template <Format F>
+DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
+  float v[8] = {};
+  const i64 first = i64(run.row) * run.width + run.first;
+  if (run.stride == 1 && run.width % 8 == 0) {
+    decode8<F>(v, a.data, first, a.codebook);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < run.count; ++i) {
+      const i64 index = first + i * run.stride;
+      float neighbours[8], value = 0;
+      decode8<F>(neighbours, a.data, index & ~7, a.codebook);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) value = j == (index & 7) ? neighbours[j] : value;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) v[j] = j == i ? value : v[j];
+    }
+  }
+  for (int i = 0; i < a.patch_count; ++i) apply(v, a.patches[i], reinterpret_cast<const float*>(a.patches), run);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum[i] += i < run.count ? v[i] : 0;
+}
+
+// Swaps two pairs of bits, and so undoes itself.
+DEVICE int shuffled(int column) { return (column & ~30) | (column >> 2 & 6) | (column << 2 & 24); }
+
+// A thread takes one vector of four rows. Plain means a 1x1 window, whole vectors and no patches: the form that runs
+// before each quantized product.
+template <Format F, bool Plain>
+__global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
+  const auto [row_group, vector] = divide(blockIdx.x * 128 + threadIdx.x, a.vectors);
+  const auto [step, in_chunk] = divide(vector, a.chunk_vectors);
+  const auto [chunk, tap] = divide(step, a.taps);
+  const int channel = 8 * (chunk * a.chunk_vectors.value + in_chunk), phase = blockIdx.y;
+  await_previous_kernel();
+
+  float v[4][8] = {}, scale[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+  if (channel < a.channels) {
+    if (a.channel_scale) load_floats(scale, a.channel_scale + channel);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const int row = min(4 * row_group + r, a.rows - 1), taps = a.window_height * a.window_width;
+      if constexpr (Plain) {
+        decode8<F>(v[r], a.data, i64(row) * a.channels + channel, a.codebook);
+      } else {
+        // On a doubled image, the stored taps that fall on the same small pixel add up.
+#pragma unroll 1
+        for (int t = a.doubles ? 0 : tap; t < (a.doubles ? 9 : tap + 1); ++t)
+          if (!a.doubles || (t / 3 + 1 - phase / 2) / 2 * 2 + (t % 3 + 1 - phase % 2) / 2 == tap)
+            gather<F>(v[r], a, {row, channel * taps + t, taps, min(8, a.channels - channel), a.channels * taps});
+      }
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < 4; ++r) {
+    int row = 4 * row_group + r;
+    if (row >= a.padded_rows) return;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[r][i] = row < a.rows ? v[r][i] * scale[i] * a.scale : 0;
+    if (a.gated) {
+      const bool gate = row >= a.rows / 2;
+      row -= gate * a.rows / 2;
+      row = row / 32 * 64 + gate * 32 + row % 32;
+    }
+    const int column = shuffled(a.first_column + row);
+    const i64 tile = i64(phase * a.weight_steps + a.first_step + vector / 8) * a.columns;
+    store8(a.out + (tile + column) * 64 + (vector % 8 ^ column % 8) * 8, narrow(v[r]));
+  }
+}
+
+// Adds each packed column's sum to `out`, which is in the order of the bias. A warp takes one column.
+struct ColumnSums {
+  const half* weights;
+  float* out;
+  int columns, weight_steps;
+};
+
+__global__ void __launch_bounds__(128) column_sums(const __grid_constant__ ColumnSums a) {
+  const int column = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+  await_previous_kernel();
+  float sum = 0;
+  for (int step = lane / 8; step < a.weight_steps; step += 4) {
+    float v[8];
+    widen(v, load8(a.weights + (i64(step) * a.columns + column) * 64 + lane % 8 * 8));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum += v[i];
+  }
+  sum = reduce<32, Sum>(sum);
+  if (lane == 0) a.out[shuffled(column)] += sum;
+}

@@ -1,0 +1,118 @@
+// A matrix product as every method sees it: out[pixel, column] = sum over steps of A[pixel, step] W[column, step].
+//
+// Rows. Output pixels go in patches of 64, each inside one image. A patch is a rectangle of its own, or, for the
+//   direct method, an 8x8 part of a cell of two or four that share one haloed input tile.
+// Steps. Up to four sources lie side by side, cut into chunks of channels. The first are the convolution's, with a
+//   step for each tap of each chunk; the others feed a 1x1 shortcut, with one step a chunk.
+// Phases. A 3x3 window on a doubled image is four 2x2 windows on the small one, one for each output parity.
+// Weights. [phase][step][column][64 channels], as pack.cu leaves them.
+#pragma once
+#include "common.cuh"
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// Partial sums and sums of squares, in pairs of floats. Strides count pairs.
+struct Moments {
+  float2* data;
+  i64 image_stride;
+  int parts;
+};
+
+struct Product {
+  TensorMap maps[4];  // of the sources, on Hopper
+  View sources[4];
+  int first_chunk[4];
+  const float* affine;  // direct method: [image][chunk][channel][2], a group norm to apply with SiLU to the tile
+
+  const half* weights;
+  int columns;         // a multiple of 32
+  int weight_steps;    // of 64 channels, in a phase
+  int weights_change;  // the last kernel may be writing them
+  const u8* upcoming;  // the next product's weights, to be drawn into L2
+  int upcoming_share;  // bytes for each block
+
+  Divisor taps, window_width;
+  int window_height, stride, pad_top, pad_left;
+  int window_chunks, steps;
+  int phase_bits;  // 0 or 2
+
+  Divisor cells_across, cells_in_image;
+  int cell_width, cell_height, cell_patch_bits, patch_width_bits;
+
+  int items;  // tiles times splits
+  Divisor tiles, minor_tiles;
+  int rows_are_minor;  // neighbouring blocks share whichever operand is larger
+  int splits, split_steps;
+  float4* partials;  // with several splits: [split][phase][patch][column / 8][thread]
+  int patches;
+
+  View out;  // with phases, the pixels of the first
+  View addends[2];
+  const float* bias;
+  Activation activation;
+  int gated;  // columns alternate 32 values and their 32 gates
+
+  Moments input_rows;        // [image][pixel][part]: a layer norm of the input, whose scale is in the weights
+  const float* weight_sums;  // of each column
+  float eps;
+  Moments output_rows;      // for a layer norm to come
+  Moments output_channels;  // [image][part][channel pair], for a group norm to come
+};
+
+struct Work {
+  int patch, column, phase, split, first_step, end_step;
+};
+
+template <int Patches, int Columns>
+DEVICE Work work_at(const Product& p, int item) {
+  const auto [split, tile] = divide(item, p.tiles);
+  const auto [major, minor] = divide(tile, p.minor_tiles);
+  const int row = p.rows_are_minor ? minor : major, column = p.rows_are_minor ? major : minor;
+  const int first = split * p.split_steps, phase = column & ((1 << p.phase_bits) - 1);
+  return {row * Patches, (column >> p.phase_bits) * Columns, phase, split, first, min(first + p.split_steps, p.steps)};
+}
+
+struct Pixel {
+  int n, y, x;
+};
+
+// The image is past the batch for the spare patches of the last tile.
+DEVICE Pixel pixel_at(const Product& p, int patch, int row = 0) {
+  const int part = patch & ((1 << p.cell_patch_bits) - 1);
+  const auto [n, cell] = divide(patch >> p.cell_patch_bits, p.cells_in_image);
+  const auto [down, across] = divide(cell, p.cells_across);
+  return {n, down * p.cell_height + 8 * (part >> 1) + (row >> p.patch_width_bits),
+          across * p.cell_width + 8 * (part & 1) + (row & ((1 << p.patch_width_bits) - 1))};
+}
+
+// The input pixel under the first tap of an output pixel's window.
+DEVICE Pixel window_corner(const Product& p, const Pixel& out, int phase) {
+  return {out.n, out.y * p.stride - p.pad_top + (phase >> 1), out.x * p.stride - p.pad_left + (phase & 1)};
+}
+
+struct Step {
+  bool windowed;
+  int chunk, tap, dy, dx, source, channel;
+};
+
+template <int Depth>  // channels in a chunk
+DEVICE Step step_at(const Product& p, int index) {
+  Step s;
+  const int past = index - p.window_chunks * p.taps.value;
+  const auto [chunk, tap] = divide(index, p.taps);
+  const auto [dy, dx] = divide(tap, p.window_width);
+  s.windowed = past < 0;
+  s.chunk = s.windowed ? chunk : p.window_chunks + past;
+  s.tap = s.windowed ? tap : 0;
+  s.dy = s.windowed ? dy : p.pad_top;
+  s.dx = s.windowed ? dx : p.pad_left;
+  s.source = (s.chunk >= p.first_chunk[1]) + (s.chunk >= p.first_chunk[2]) + (s.chunk >= p.first_chunk[3]);
+  s.channel = (s.chunk - p.first_chunk[s.source]) * Depth;
+  return s;
+}
+
+DEVICE const half* weights_at(const Product& p, const Work& work, int weight_step) {
+  return p.weights + (i64(work.phase * p.weight_steps + weight_step) * p.columns + work.column) * 64;
+}

@@ -1,0 +1,175 @@
+// The product of product.cuh on wgmma, for sm_90a.
+//
+// Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
+//   one thread feeds a ring of weights, and need not wait for the previous kernel;
+//   one feeds a ring of input tiles by TMA, which supplies the padding;
+//   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
+//   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
+// Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
+// serves every tap, as the same memory under a shifted descriptor; this needs stride 1 and a window up to 3x3.
+#include "epilogue.cuh"
+#include "hopper.cuh"
+
+template <int Rows, int Columns, bool Haloed>
+struct Block {
+  using TileSums = Sums<Rows / 128, Columns>;  // of one warpgroup
+  static constexpr int kPatches = Rows / 64, kHaloWidth = 18, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
+  static constexpr int kInputBytes = ((Haloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
+  static constexpr int kWeightBytes = Columns * kRowBytes;
+  static constexpr int kRingBytes = kSharedBytes - 2 * TileSums::kScratchBytes - 1024;
+  // Three haloed tiles: one arrives while one is normalised and one is multiplied.
+  static constexpr int kInputSlots = Haloed ? 3 : kRingBytes / (kInputBytes + kWeightBytes);
+  static constexpr int kSpareSlots = (kRingBytes - kInputSlots * kInputBytes) / kWeightBytes;
+  using Inputs = Ring<kInputSlots, kInputBytes>;
+  using Weights = Ring<(kSpareSlots < 16 ? kSpareSlots : 16), kWeightBytes>;
+
+  const Product& p;
+  Inputs inputs;
+  Weights weights;
+
+  DEVICE Block(const Product& product, u32 base)
+      : p(product),
+        inputs{base, base + kSharedBytes - 1024},
+        weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes} {}
+
+  template <typename Visit>
+  DEVICE void each_tile(Visit visit) const {
+    for (int item = blockIdx.x; item < p.items; item += gridDim.x) visit(work_at<kPatches, Columns>(p, item));
+  }
+
+  static DEVICE bool needs_input(const Work& work, int index, const Step& step) {
+    return !Haloed || step.tap == 0 || index == work.first_step;
+  }
+
+  DEVICE void feed_weights() {
+    if (p.weights_change) await_previous_kernel();
+    each_tile([&](const Work& work) {
+      const u32 bytes = min(Columns, p.columns - work.column) * kRowBytes;
+      for (int index = work.first_step; index < work.end_step; ++index) {
+        const u32 slot = weights.take(Weights::kEmpty);
+        load_bytes(slot, weights_at(p, work, index), bytes, weights.expect(bytes));
+      }
+    });
+    if (p.upcoming) prefetch_to_l2(p.upcoming + i64(blockIdx.x) * p.upcoming_share, p.upcoming_share);
+  }
+
+  DEVICE void feed_inputs() {
+    constexpr int kBoxes = Haloed ? 1 : kPatches, kBoxBytes = (Haloed ? kHaloPixels : 64) * kRowBytes;
+    prefetch_map(&p.maps[0]);
+    await_previous_kernel();
+    each_tile([&](const Work& work) {
+      Pixel corners[kBoxes];
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i) corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
+      for (int index = work.first_step; index < work.end_step; ++index) {
+        const Step step = step_at<64>(p, index);
+        if (!needs_input(work, index, step)) continue;
+        const bool broadcast = p.sources[step.source].image_stride == 0;
+        const u32 slot = inputs.take(Inputs::kEmpty), barrier = inputs.expect(kBoxes * kBoxBytes);
+#pragma unroll
+        for (int i = 0; i < kBoxes; ++i)
+          load_box(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i].x + (Haloed ? 0 : step.dx),
+                   corners[i].y + (Haloed ? 0 : step.dy), broadcast ? 0 : corners[i].n, barrier);
+      }
+    });
+  }
+
+  DEVICE void normalize_inputs() {
+    constexpr int kInFlight = 3;  // divides the 12 or 21 pixels of a thread
+    const int vector = threadIdx.x % 8, first = threadIdx.x % 128 / 8;
+    await_previous_kernel();
+    each_tile([&](const Work& work) {
+      const Pixel corner = window_corner(p, pixel_at(p, work.patch), work.phase);
+      u32 inside = 0;  // a bit for each of this thread's pixels: padding must stay zero
+      for (int pixel = first; pixel < kHaloPixels; pixel += 16)
+        inside |= contains(p.sources[0], corner.y + pixel / kHaloWidth, corner.x + pixel % kHaloWidth) << pixel / 16;
+
+      for (int index = work.first_step; index < work.end_step; ++index) {
+        const Step step = step_at<64>(p, index);
+        if (!needs_input(work, index, step)) continue;
+        float affine[16];
+        if (step.windowed)
+          load_floats(affine, p.affine + ((corner.n * p.window_chunks + step.chunk) * 64 + 8 * vector) * 2);
+        u32 address = inputs.take(Inputs::kLoaded) + first * kRowBytes + (vector ^ first % 8) * 16;
+#pragma unroll 1
+        for (u32 left = step.windowed ? inside : 0; left; left >>= kInFlight, address += kInFlight * 16 * kRowBytes) {
+          uint4 v[kInFlight];
+#pragma unroll
+          for (int i = 0; i < kInFlight; ++i)
+            if (left >> i & 1) v[i] = shared_at<uint4>(address + i * 16 * kRowBytes);
+#pragma unroll
+          for (int i = 0; i < kInFlight; ++i) {
+            const uint4 normalized = normalize_silu(v[i], affine);
+            if (left >> i & 1) shared_at<uint4>(address + i * 16 * kRowBytes) = normalized;
+          }
+        }
+        inputs.mark_prepared();
+      }
+    });
+  }
+
+  DEVICE void multiply(int warpgroup) {
+    constexpr int kOwn = kPatches / 2;
+    const u32 scratch = inputs.data + kRingBytes + warpgroup * TileSums::kScratchBytes;
+    const auto ready = Haloed && p.affine ? Inputs::kPrepared : Inputs::kLoaded;
+    await_previous_kernel();
+    each_tile([&](Work work) {
+      work.patch += warpgroup * kOwn;
+      TileSums sums;
+      sums.begin(p, work);
+      for (auto& patch : sums.of_patch) pin(patch);
+      u32 input = 0;
+      int index = work.first_step;
+#pragma unroll 1
+      do {  // given a way round the loop, the compiler serialises the products
+        const Step step = step_at<64>(p, index);
+        const bool new_input = needs_input(work, index, step);
+        if (new_input) input = inputs.take(ready);
+        const u64 b = descriptor(weights.take(Weights::kLoaded));
+        // Haloed, the warpgroups lie side by side if they have one patch each, and else one above the other.
+        const int pixel = Haloed ? (kOwn == 1 ? 8 : 8 * kHaloWidth) * warpgroup + step.dy * kHaloWidth + step.dx
+                                 : 64 * kOwn * warpgroup;
+        const u64 a = descriptor(input + pixel * kRowBytes, (Haloed ? kHaloWidth : 8) * kRowBytes);
+        begin_wgmmas();
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+#pragma unroll
+          for (int patch = 0; patch < kOwn; ++patch)  // descriptors count in 16 bytes
+            wgmma(sums.of_patch[patch], a + patch * (Haloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k, true);
+        commit_wgmmas();
+        await_wgmmas<1>();
+        if (index > work.first_step) {
+          weights.release();
+          if (new_input) inputs.release();
+        }
+      } while (++index < work.end_step);
+      await_wgmmas<0>();
+      for (auto& patch : sums.of_patch) pin(patch);
+      weights.release();
+      inputs.release();
+      sums.end(p, work, scratch, 1 + warpgroup);
+    });
+  }
+};
+
+template <int Rows, int Columns, bool Haloed>
+__global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __grid_constant__ Product p) {
+  Block<Rows, Columns, Haloed> block(p, warp_uniform(shared_base()));
+  if (threadIdx.x == 0) block.inputs.init(8);
+  if (threadIdx.x == 32) block.weights.init(8);
+  publish_shared();
+  __syncthreads();
+
+  const int warpgroup = warp_uniform(threadIdx.x / 128);
+  if (warpgroup == 0) {
+    shrink_registers<Haloed ? 32 : 40>();
+    if (threadIdx.x == 0) block.feed_inputs();
+    if (threadIdx.x == 32) block.feed_weights();
+  } else if (Haloed && warpgroup == 3) {
+    shrink_registers<64>();
+    if (p.affine) block.normalize_inputs();
+  } else {
+    grow_registers<Haloed ? 208 : 232>();
+    block.multiply(warpgroup - 1);
+  }
+}

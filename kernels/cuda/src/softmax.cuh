@@ -1,0 +1,95 @@
+// What both attention kernels share: softmax(q k^T scale) v, one tile of keys at a time, so that no score is stored.
+#pragma once
+#include "product.cuh"
+#include "reduce.cuh"
+
+// Tokens lie along the width, and heads side by side along the channels.
+struct Attention {
+  TensorMap maps[3];  // of q, k and v, on Hopper
+  View q, k, v, out;
+  const float* key_counts;  // for each image, if not all keys count
+  int key_count_stride;
+  int causal;
+  float scale;  // includes log2(e)
+  int items;
+  Divisor query_tiles, value_tiles, heads;
+};
+
+// A large head's values are split over blocks, which each compute all of its scores.
+struct Queries {
+  int n, head, first, first_value, keys;
+};
+
+template <int Rows, int Values>
+DEVICE Queries queries_at(const Attention& a, int item) {
+  const auto [outer, tile] = divide(item, a.query_tiles);
+  const auto [image_head, value_tile] = divide(outer, a.value_tiles);
+  const auto [n, head] = divide(image_head, a.heads);
+  const int keys = a.key_counts ? max(1, min(int(a.key_counts[n * a.key_count_stride]), a.k.width)) : a.k.width;
+  return {n, head, tile * Rows, value_tile * Values, a.causal ? min(keys, tile * Rows + Rows) : keys};
+}
+
+// The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
+// lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
+template <int Keys, int Values>
+struct Softmax {
+  float scores[Keys / 2];
+  float out[Values / 2] = {};
+  float peak[2] = {-1e30f, -1e30f}, total[2] = {}, decay[2];
+
+  DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
+    if (!a.causal && first_key + Keys <= queries.keys) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = first_query + threadIdx.x % 32 / 4 + 8 * row;
+      const int visible = (a.causal ? min(queries.keys, query + 1) : queries.keys) - first_key - threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < Keys / 4; ++i)
+        if (i / 2 * 8 + i % 2 >= visible) scores[i / 2 * 4 + 2 * row + i % 2] = -3e38f;
+    }
+  }
+
+  // Turns the scores into weights, relative to the largest so far.
+  DEVICE void exponentiate(float scale) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float largest[2] = {scores[2 * row], scores[2 * row + 1]}, sum[2] = {};  // two chains, to hide latency
+#pragma unroll
+      for (int i = 2; i < Keys / 4; ++i) largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
+      const float new_peak = fmaxf(peak[row], reduce<4, Max>(fmaxf(largest[0], largest[1])) * scale);
+      decay[row] = fast_exp2(peak[row] - new_peak);
+      peak[row] = new_peak;
+#pragma unroll
+      for (int i = 0; i < Keys / 4; ++i) {
+        float& score = scores[i / 2 * 4 + 2 * row + i % 2];
+        score = fast_exp2(fmaf(score, scale, -new_peak));
+        sum[i % 2] = i < 2 ? score : sum[i % 2] + score;
+      }
+      total[row] = fmaf(total[row], decay[row], sum[0] + sum[1]);
+    }
+  }
+
+  DEVICE void rescale() {
+#pragma unroll
+    for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
+  }
+
+  // The weights of 16 keys, as the left operand of a product.
+  DEVICE void weights(u32 (&operand)[4], int slice) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) operand[i] = pack_halves(scores[8 * slice + 2 * i], scores[8 * slice + 2 * i + 1]);
+  }
+
+  DEVICE void store(const Attention& a, int n, int first_query, int first_channel) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = first_query + threadIdx.x % 32 / 4 + 8 * row;
+      const float share = __fdividef(1.f, reduce<4, Sum>(total[row]));
+      u32* to = reinterpret_cast<u32*>(at(a.out, n, 0, query) + first_channel) + threadIdx.x % 4;
+      if (query < a.out.width)
+#pragma unroll
+        for (int j = 0; j < Values / 8; ++j)
+          to[4 * j] = pack_halves(out[4 * j + 2 * row] * share, out[4 * j + 2 * row + 1] * share);
+    }
+  }
+};

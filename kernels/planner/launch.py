@@ -1,0 +1,161 @@
+"""What a plan is made of. Addresses stay symbolic until the plan is loaded."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, Self
+
+from sdcli.kernels.backend import Layer
+from sdcli.kernels.graph import Shape
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+class Block(Protocol):
+    """A run of memory: a buffer, or a weight."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    nbytes: int
+
+
+class Address(NamedTuple):
+    block: Block
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> Self:
+        return self._replace(offset=self.offset + nbytes)
+
+
+class View(NamedTuple):
+    """As in common.cuh."""
+
+    data: Address
+    image_stride: int
+    row_stride: int
+    pixel_stride: int
+    batch: int
+    height: int
+    width: int
+    channels: int
+
+    @classmethod
+    def halves(cls, shape: Shape) -> Self:
+        """A new buffer."""
+        return cls._dense(shape, round_up(shape.channels, 8), 2)
+
+    @classmethod
+    def floats(cls, shape: Shape) -> Self:
+        return cls._dense(shape, shape.channels, 4)
+
+    @classmethod
+    def _dense(cls, shape: Shape, pitch: int, itemsize: int) -> Self:
+        data = Address(Buffer(shape.rows * pitch * itemsize))
+        return cls(data, shape.pixels * pitch, shape.width * pitch, pitch, *shape)
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(*self[4:])
+
+    @property
+    def is_flat(self) -> bool:
+        """An image's pixels are evenly spaced."""
+        return self.height == 1 or self.row_stride == self.width * self.pixel_stride
+
+    def flattened(self) -> Self:
+        pixels = self.height * self.width
+        return self._replace(row_stride=0, height=1, width=pixels)
+
+    def part(self, start: tuple[int, ...], shape: Shape, step: tuple[int, ...] = (1, 1, 1), itemsize: int = 2) -> Self:
+        strides = (self.image_stride, self.row_stride, self.pixel_stride, 1)
+        offset = itemsize * sum(index * stride for index, stride in zip(start, strides, strict=True))
+        image, row, pixel = (stride * by for stride, by in zip(strides[:3], step, strict=False))
+        return type(self)(self.data.plus(offset), image, row, pixel, *shape)
+
+    def rows(self, first: int, count: int) -> Self:
+        return self.part((0, first, 0, 0), self.shape._replace(height=count))
+
+    def broadcast(self, shape: Shape) -> Self:
+        kept = [stride if size > 1 else 0 for stride, size in zip(self[1:4], self[4:7], strict=True)]
+        return type(self)(self.data, kept[0], kept[1], kept[2], *shape)
+
+
+class Moments(NamedTuple):
+    """As in product.cuh."""
+
+    data: Address
+    image_stride: int
+    parts: int
+
+
+class TensorMap(NamedTuple):
+    """Describes fp16 data to Hopper's copy engine. All go innermost first."""
+
+    data: Address
+    sizes: tuple[int, int, int, int]
+    strides: tuple[int, int, int]  # bytes
+    box: tuple[int, int, int, int]
+    steps: tuple[int, int, int, int] = (1, 1, 1, 1)
+
+    @classmethod
+    def of(cls, data: Address, axes: list[tuple[int, int]], box: tuple[int, int, int, int], step: int = 1) -> Self:
+        """`axes` are (size, stride in elements). A broadcast axis keeps only its first index."""
+        channels, a, b, c = (size if stride else 1 for size, stride in axes)
+        x, y, z = (2 * stride or 16 for _, stride in axes[1:])
+        return cls(data, (channels, a, b, c), (x, y, z), box, (1, step, step, 1))
+
+
+class Kernel(NamedTuple):
+    file: str
+    name: str  # with its template arguments
+    argument: str  # the struct that it takes
+
+    @classmethod
+    def of(cls, file: str, name: str, argument: str, *parameters: int | str) -> Self:
+        spelled = ", ".join(str(p).lower() if isinstance(p, bool) else str(p) for p in parameters)
+        return cls(file, f"{name}<{spelled}>" if parameters else name, argument)
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """A streamed weight's copy from the host, which runs beside the kernels."""
+
+    source: Block
+    target: Buffer
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: Kernel
+    grid: tuple[int, ...]
+    threads: int
+    fields: dict[str, object]  # of the kernel's struct; those left out are zero
+    shared_bytes: int = 0
+    layer: Layer | None = None
+    starts: list[Transfer] = field(default_factory=list)  # once the launches before this one are done
+    awaits: list[Transfer] = field(default_factory=list)
+
+    def blocks(self) -> Iterator[Block]:
+        """All that it reads or writes."""
+        yield from (transfer.target for transfer in self.starts)
+        pending = list(self.fields.values())
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Address):
+                yield value.block
+            elif isinstance(value, View | Moments):
+                yield value.data.block
+            elif isinstance(value, list):
+                pending += value
+
+
+Offsets = Mapping[Block, int]

@@ -1,0 +1,231 @@
+"""How weights lie on the card. A recipe names its sources and gives its layout, without reading any of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from sdcli.kernels.cuda.codebooks import codebook
+from sdcli.kernels.formats import is_quantized
+from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
+from sdcli.kernels.planner.launch import Address, Kernel, Launch, ceil_div, round_up
+from sdcli.kernels.weights import Bytes, Floats, Hadamard, Kronecker, LowRank, Patch, Rescale, Weight
+
+ALIGNMENT = 256
+WIDEST_TILE = 256  # a ragged tile reads its bias past the last column
+PATCH_WORDS = 7  # struct Patch in pack.cu
+
+
+def padded(values: Floats, size: int) -> Floats:
+    out = np.zeros(size, np.float32)
+    out[: values.size] = values
+    return out
+
+
+@dataclass(frozen=True)
+class NormVectors:
+    """fp32 scale, then shift."""
+
+    norm: GroupNorm | LayerNorm
+
+    @property
+    def name(self) -> str:
+        return self.norm.scale.stored.name
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * round_up(4 * self.norm.scale.shape[0], ALIGNMENT)
+
+    def values(self) -> Floats:
+        return np.concatenate([padded(v.values(), self.nbytes // 8) for v in (self.norm.scale, self.norm.shift)])
+
+    def fields(self, at: Address) -> dict[str, object]:
+        return {"scale": at, "shift": at.plus(self.nbytes // 2)}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One stored weight in a matrix, and what the packing kernel needs of it: its payload."""
+
+    weight: Weight
+    window: tuple[int, int]
+    first_column: int
+    padded_rows: int
+    first_step: int
+    steps: int
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Of the stored bytes, the codebook, the patches, and the end."""
+        arrays = [array for patch in self.weight.patches for array in _patch_entry(patch)[1]]
+        table = self._header_words + sum(round_up(array.size, 8) for array in arrays)
+        stored = self.weight.stored
+        sizes = [stored.nbytes + 64, codebook(stored.format).size, 4 * table]  # a decoder may read a run past the end
+        return [0, *accumulate(round_up(size, ALIGNMENT) for size in sizes)]
+
+    @property
+    def _header_words(self) -> int:
+        return round_up(PATCH_WORDS * len(self.weight.patches), 8)
+
+    def payload(self) -> Iterator[tuple[int, Bytes]]:
+        yield 0, self.weight.stored.read()
+        if (book := codebook(self.weight.stored.format)).size:
+            yield self.offsets[1], book
+        if self.weight.patches:
+            table = np.zeros((self.offsets[3] - self.offsets[2]) // 4, np.float32)
+            headers, end = table.view(np.int32), self._header_words
+            for start, patch in zip(range(0, end, PATCH_WORDS), self.weight.patches, strict=False):
+                headers[start], arrays, headers[start + 5 : start + 7] = _patch_entry(patch)
+                for index, array in enumerate(arrays):
+                    headers[start + 1 + index] = end
+                    table[end : end + array.size].reshape(array.shape)[...] = array
+                    end += round_up(array.size, 8)
+            yield self.offsets[2], table.view(np.uint8)
+
+
+def _patch_entry(patch: Patch) -> tuple[int, list[Floats], tuple[int, ...]]:
+    match patch:
+        case LowRank(up, down):
+            return 0, [up, down], (len(down), 0)
+        case Hadamard(first, second):
+            return 1, [first.up, first.down, second.up, second.down], (len(first.down), len(second.down))
+        case Kronecker(outer, inner):
+            return 2, [outer, inner], inner.shape
+        case Rescale(rows, columns):
+            return 3, [rows, columns], (0, 0)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A product's weights: the fp32 bias, a folded layer norm's vectors, then the body.
+
+    The body is the packed matrix. Where a linear layer is quantized it is the parts' payloads instead, and the
+    matrix is packed into scratch memory before each use.
+    """
+
+    convs: tuple[Conv, ...]
+    shortcut: Conv | None
+    layer_norm: LayerNorm | None
+    gated: bool
+    doubles: bool
+    depth: int  # channels under each tap: 64, or fewer where im2col packs a thin input tightly
+
+    def __hash__(self) -> int:
+        return hash(self.convs[0].weight.stored)
+
+    @property
+    def name(self) -> str:
+        return self.convs[0].weight.stored.name
+
+    @cached_property
+    def columns(self) -> int:
+        return round_up(sum(conv.weight.shape[0] for conv in self.convs), 32)
+
+    @property
+    def taps(self) -> int:
+        return 4 if self.doubles else self.convs[0].window[0] * self.convs[0].window[1]
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        steps = ceil_div(round_up(self.convs[0].weight.shape[1], self.depth) * self.taps, 64)
+        starts = [0, *accumulate(conv.weight.shape[0] for conv in self.convs[:-1]), self.columns]
+        parts = [
+            Part(conv.weight, conv.window, starts[i], starts[i + 1] - starts[i], 0, steps)
+            for i, conv in enumerate(self.convs)
+        ]
+        if self.shortcut:
+            weight = self.shortcut.weight
+            parts.append(Part(weight, (1, 1), 0, self.columns, steps, ceil_div(weight.shape[1], 64)))
+        return parts
+
+    @property
+    def steps(self) -> int:
+        return self.parts[-1].first_step + self.parts[-1].steps
+
+    @property
+    def packed_bytes(self) -> int:
+        return (4 if self.doubles else 1) * self.steps * self.columns * 128
+
+    @cached_property
+    def stays_quantized(self) -> bool:
+        return self.taps == 1 and any(is_quantized(conv.weight.stored.format) for conv in self.convs)
+
+    @cached_property
+    def payload_offsets(self) -> list[int]:
+        return [0, *accumulate(part.offsets[-1] for part in self.parts)]
+
+    @property
+    def sums_at(self) -> int:
+        return round_up(4 * (self.columns + WIDEST_TILE), ALIGNMENT)
+
+    @property
+    def norm_at(self) -> int:
+        return 2 * self.sums_at
+
+    @property
+    def body_at(self) -> int:
+        return self.norm_at + NormVectors(self.layer_norm).nbytes if self.layer_norm else self.sums_at
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.body_at + (self.payload_offsets[-1] if self.stays_quantized else self.packed_bytes)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Scratch memory for loading it."""
+        return self.packed_bytes if self.stays_quantized else self.payload_offsets[-1]
+
+    def head(self) -> Floats:
+        """All before the body. The layer norm's share of the bias, and the sums, are added on the card."""
+        head = np.zeros(self.body_at // 4, np.float32)
+        for conv, part in zip((*self.convs, self.shortcut), self.parts, strict=False):
+            if conv and conv.bias:
+                head[part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
+        if self.gated:
+            head[: self.columns] = head[: self.columns].reshape(2, -1, 32).swapaxes(0, 1).reshape(-1)
+        if self.layer_norm:
+            head[self.norm_at // 4 :] = NormVectors(self.layer_norm).values()
+        return head
+
+    def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
+        launches = []
+        for part, offset in zip(self.parts, self.payload_offsets, strict=False):
+            weight, at, is_shortcut = part.weight, payloads.plus(offset), part.first_step > 0
+            plain = part.window == (1, 1) and weight.shape[1] % 8 == 0 and not weight.patches
+            fields: dict[str, object] = dict(
+                data=at, codebook=at.plus(part.offsets[1]), patches=at.plus(part.offsets[2]),
+                patch_count=len(weight.patches), channel_scale=channel_scale, scale=weight.scale,
+                rows=weight.shape[0], channels=weight.shape[1], window_height=part.window[0],
+                window_width=part.window[1], out=out, columns=self.columns, weight_steps=self.steps,
+                first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
+                gated=self.gated, doubles=self.doubles, vectors=8 * part.steps,
+                chunk_vectors=8 if is_shortcut else self.depth // 8, taps=1 if is_shortcut else self.taps,
+            )  # fmt: skip
+            kernel = Kernel.of("pack.cu", "pack", "Pack", f"Format::{weight.stored.format}", plain)
+            blocks = ceil_div(ceil_div(part.padded_rows, 4) * 8 * part.steps, 128)
+            launches.append(Launch(kernel, (blocks, 4 if self.doubles else 1), 128, fields))
+        return launches
+
+    def installation(self, at: Address, staging: Address) -> tuple[Address, list[Launch]]:
+        """Where to upload the payloads, and what to run then."""
+        body = at.plus(self.body_at)
+        payloads, packed = (body, staging) if self.stays_quantized else (staging, body)
+        if not self.layer_norm:
+            return payloads, [] if self.stays_quantized else self.packing(payloads, packed, None)
+
+        def sum_columns(into: Address) -> Launch:
+            fields: dict[str, object] = dict(weights=packed, out=into, columns=self.columns, weight_steps=self.steps)
+            return Launch(Kernel.of("pack.cu", "column_sums", "ColumnSums"), (self.columns // 4,), 128, fields)
+
+        # W shift joins the bias. The sums of W scale are taken after rounding, or the mean would not cancel.
+        scale = at.plus(self.norm_at)
+        shift = scale.plus(NormVectors(self.layer_norm).nbytes // 2)
+        return payloads, [
+            *self.packing(payloads, packed, shift), sum_columns(at),
+            *self.packing(payloads, packed, scale), sum_columns(at.plus(self.sums_at)),
+        ]  # fmt: skip
+
+
+Recipe = Matrix | NormVectors

@@ -1,0 +1,126 @@
+"""The plan of one graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from sdcli.kernels.backend import Layer, Method
+from sdcli.kernels.graph import Graph, Input
+from sdcli.kernels.planner.card import Card
+from sdcli.kernels.planner.choose import Chooser
+from sdcli.kernels.planner.fuse import fuse, passes_for, steady_tensors
+from sdcli.kernels.planner.launch import Address, Launch, Offsets, Transfer, View
+from sdcli.kernels.planner.lower import Lowering
+from sdcli.kernels.planner.place import lifetimes, place
+from sdcli.kernels.planner.recipes import Matrix, Recipe
+
+PREFETCHED = 0.25  # of L2
+
+
+@dataclass(frozen=True, eq=False)
+class StagePlan:
+    hoisted: Sequence[Launch]
+    launches: Sequence[Launch]
+    inputs: Mapping[str, View]  # fp32, in the arena
+    steady: frozenset[str]
+    outputs: Mapping[str, View]
+    recipes: Sequence[Recipe]
+    streamed: frozenset[Recipe]
+    offsets: Offsets
+    arena_bytes: int
+    host_offsets: Offsets  # of activations that the kernels reach over the bus
+    host_arena_bytes: int
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list({id(x.layer): x.layer for x in (*self.hoisted, *self.launches) if x.layer}.values())
+
+    @cached_property
+    def resident(self) -> list[Recipe]:
+        return [recipe for recipe in self.recipes if recipe not in self.streamed]
+
+    @cached_property
+    def staging_bytes(self) -> int:
+        return max((recipe.staging_bytes for recipe in self.recipes if isinstance(recipe, Matrix)), default=0)
+
+    @property
+    def array_bytes(self) -> int:
+        """The caller's inputs and outputs."""
+        return sum(view.data.block.nbytes for view in (*self.inputs.values(), *self.outputs.values()))
+
+
+class Draft:
+    """A fused graph, which can be planned for any amount of memory."""
+
+    def __init__(self, card: Card, name: str, graph: Graph, method: Method) -> None:
+        self._card, self._name, self._graph = card, name, graph
+        self._nodes = fuse(graph, passes_for(method))
+        self._steady = steady_tensors(self._nodes)
+        self._chooser = Chooser(card, self._nodes, self._steady, method)
+
+    @cached_property
+    def fastest(self) -> StagePlan:
+        return self.plan(self._chooser.peaks[-1])
+
+    @cached_property
+    def leanest(self) -> StagePlan:
+        return self.fastest if len(self._chooser.peaks) == 1 else self.plan(self._chooser.peaks[0])
+
+    def within(self, arena_bytes: int) -> StagePlan:
+        """The fastest plan that fits by its choice of methods alone, or else the leanest."""
+        plan, peaks = self.fastest, self._chooser.peaks
+        if plan.arena_bytes > arena_bytes and self.leanest.arena_bytes > arena_bytes:
+            return self.leanest
+        while plan.arena_bytes > arena_bytes:  # placing adds to a peak about what it added to the last one
+            goal = peaks[-1] - (plan.arena_bytes - arena_bytes)
+            peaks = [peak for peak in peaks if peak <= goal] or peaks[:1]
+            plan = self.plan(peaks[-1])
+        return plan
+
+    def plan(
+        self, peak: int | None = None, streamed: frozenset[Recipe] = frozenset(), window: int = 0, largest: int = 2**63
+    ) -> StagePlan:
+        """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
+        choices = self._chooser.choices(peak or self._chooser.peaks[0])
+        lowered = Lowering(self._card, self._name, self._graph, self._nodes, self._steady, choices, streamed)
+        for launches in (lowered.hoisted, lowered.launches):
+            _start_transfers(launches, window)
+            _prefetch_weights(launches, int(PREFETCHED * self._card.l2_bytes))
+
+        steady = frozenset(name for name, x in self._graph.inputs.items() if isinstance(x.op, Input) and x.op.steady)
+        blocks = {name: view.data.block for name, view in lowered.inputs.items()}
+        outputs = [view.data.block for view in lowered.outputs.values()]
+        spans = lifetimes(
+            lowered.hoisted, lowered.launches, [blocks[name] for name in steady], blocks.values(), outputs
+        )
+        weights = {t.target for launch in (*lowered.hoisted, *lowered.launches) for t in launch.awaits}
+        on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in weights}
+        on_card = {block: span for block, span in spans.items() if block not in on_host}
+        return StagePlan(
+            lowered.hoisted, lowered.launches, lowered.inputs, steady, lowered.outputs, list(lowered.recipes),
+            streamed, *place(on_card), *place(on_host),
+        )  # fmt: skip
+
+
+def _start_transfers(launches: Sequence[Launch], window: int) -> None:
+    """Start each copy as early as the window allows, so that the bus never idles."""
+    on_their_way: list[tuple[Transfer, int]] = []
+    start = 0
+    for index, launch in enumerate(launches):
+        for transfer in launch.awaits:
+            on_their_way.append((transfer, index))
+            while len(on_their_way) > 1 and sum(t.target.nbytes for t, _ in on_their_way) > window:
+                start = on_their_way.pop(0)[1] + 1
+            launches[start].starts.append(transfer)
+
+
+def _prefetch_weights(launches: Sequence[Launch], limit: int) -> None:
+    """Each Hopper product draws the next one's weights into L2, or every layer would start by waiting for them."""
+    products = [launch for launch in launches if "maps" in launch.fields and "bias" in launch.fields]
+    for launch, following in pairwise(products):
+        match following.fields["bias"]:
+            case Address(Matrix(stays_quantized=False) as matrix) as start:
+                share = min(matrix.nbytes, limit) // launch.grid[0] // 128 * 128
+                if share:
+                    launch.fields |= dict(upcoming=start, upcoming_share=share)

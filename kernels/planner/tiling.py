@@ -1,0 +1,142 @@
+"""The shape of a product, and the ways to cut it up. See product.cuh for the terms."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
+
+from sdcli.kernels.graph import Shape, Tensor
+from sdcli.kernels.planner.launch import ceil_div, round_up
+from sdcli.kernels.planner.nodes import Product
+
+PORTABLE_STAGES = 3
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All of a product that its speed depends on."""
+
+    source: Shape
+    out: Shape  # of one phase, with a gate's columns; a linear layer's pixels are in one row
+    window: tuple[int, int]
+    stride: int
+    phases: int
+    shortcut_channels: int
+    is_linear: bool
+    normalizes: bool
+    gated: bool
+    has_residual: bool
+
+    @classmethod
+    def of(cls, node: Product, out: Tensor) -> Self:
+        source = node.sources[0].shape._replace(channels=node.conv.weight.shape[1])
+        shape = out.shape._replace(channels=out.channels * (2 if node.gated else 1))
+        if node.doubles:
+            shape = source._replace(channels=shape.channels)
+        if node.is_linear:
+            shape = shape._replace(height=1, width=shape.pixels)
+        return cls(
+            source,
+            shape,
+            (2, 2) if node.doubles else node.conv.window,
+            node.conv.stride,
+            4 if node.doubles else 1,
+            sum(tensor.channels for tensor in node.shortcut_sources),
+            node.is_linear,
+            node.group_norm is not None,
+            node.gated,
+            any(addend.shape.pixels > 1 for addend in node.addends),
+        )
+
+    @property
+    def taps(self) -> int:
+        return self.window[0] * self.window[1]
+
+    @property
+    def columns(self) -> int:
+        return round_up(self.out.channels, 32)
+
+    @property
+    def unfolded_depth(self) -> int:
+        return min(round_up(self.source.channels, 8), 64)
+
+    @property
+    def unfolded_channels(self) -> int:
+        return round_up(self.source.channels, self.unfolded_depth) * self.taps
+
+    @property
+    def flop(self) -> int:
+        depth = self.source.channels * self.taps + self.shortcut_channels
+        return 2 * self.phases * self.out.rows * self.out.channels * depth
+
+
+class Tile(NamedTuple):
+    hopper: bool
+    haloed: bool
+    rows: int
+    columns: int
+
+    @property
+    def depth(self) -> int:
+        """Channels in a step."""
+        return 64 if self.hopper else 32
+
+    def portable_shared_bytes(self, problem: Problem) -> int:
+        halo = (7 * problem.stride + problem.window[0]) * (15 * problem.stride + problem.window[1])
+        return 64 * (PORTABLE_STAGES * self.columns + (halo if self.haloed else PORTABLE_STAGES * self.rows))
+
+
+class Cells(NamedTuple):
+    """How an image is covered."""
+
+    width: int
+    height: int
+    across: int
+    down: int
+
+    @property
+    def patches_each(self) -> int:
+        return self.width * self.height // 64
+
+    @property
+    def patches(self) -> int:
+        return self.across * self.down * self.patches_each
+
+
+@cache
+def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
+    shapes = [(16, haloed_rows // 16)] if haloed_rows else [(64 >> i, 1 << i) for i in range(7)]
+    return min((Cells(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes), key=lambda c: c.patches)
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: str
+    tile: Tile
+    splits: int = 1
+    fuses_norm: bool = False
+    band: int = 0  # im2col: output rows unfolded at a time
+
+    def cells(self, height: int, width: int) -> Cells:
+        return cover(height, width, self.tile.rows if self.tile.haloed else 0)
+
+    def bands(self, problem: Problem) -> list[tuple[int, int]]:
+        """The first row and the number of rows of each."""
+        height, band = problem.out.height, self.band or problem.out.height
+        return [(first, min(band, height - first)) for first in range(0, height, band)]
+
+    def weight_steps(self, problem: Problem) -> int:
+        if self.method == "im2col":
+            return ceil_div(problem.unfolded_channels, 64) + ceil_div(problem.shortcut_channels, 64)
+        return ceil_div(problem.source.channels, 64) * problem.taps + ceil_div(problem.shortcut_channels, 64)
+
+    def partial_bytes(self, problem: Problem) -> int:
+        if self.splits == 1:
+            return 0
+        patches = problem.out.batch * self.cells(self.band or problem.out.height, problem.out.width).patches
+        return self.splits * problem.phases * patches * 64 * problem.columns * 4
+
+    def scratch_bytes(self, problem: Problem) -> int:
+        source, out = problem.source, problem.out
+        normalized = source.rows * round_up(source.channels, 8) if problem.normalizes and not self.fuses_norm else 0
+        unfolded = out.batch * self.band * out.width * problem.unfolded_channels
+        return 2 * (normalized + unfolded) + self.partial_bytes(problem)

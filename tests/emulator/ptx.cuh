@@ -1,0 +1,96 @@
+// The kernels' ptx.cuh, for a CPU. Register layouts follow the PTX manual.
+#pragma once
+#include "fibers.h"
+
+DEVICE u32 shared_base() { return emulator::kSharedBase; }
+
+template <typename T>
+DEVICE T& shared_at(u32 address) {
+  return *reinterpret_cast<T*>(emulator::shared_range(address, sizeof(T)));
+}
+
+DEVICE float half_to_float(u16 h) { return __builtin_bit_cast(_Float16, h); }
+DEVICE u32 pack_halves(float low, float high) {
+  return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
+}
+DEVICE float fast_tanh(float x) { return tanhf(x); }
+DEVICE float fast_exp2(float x) { return exp2f(x); }
+
+// `act` gets a function from a lane's number to its `own`.
+template <typename T, typename Act>
+DEVICE void across_warp(T& own, Act) {
+  emulator::across_warp(&own,
+                        [](void* const* lanes) { Act()([=](int i) -> T& { return *static_cast<T*>(lanes[i]); }); });
+}
+
+template <typename T>
+DEVICE T shuffle_xor(T value, int lanes) {
+  struct {
+    T given, taken;
+    int lanes;
+  } own = {value, value, lanes};
+  across_warp(own, [](auto lane) {
+    for (int i = 0; i < 32; ++i) lane(i).taken = lane(i ^ lane(i).lanes).given;
+  });
+  return own.taken;
+}
+
+DEVICE void sync_threads(int barrier, int threads) { emulator::pass_barrier(barrier, threads, true); }
+DEVICE void await_previous_kernel() {}
+DEVICE void copy_async(u32 to, const void* from, bool wanted) { emulator::defer_copy(to, wanted ? from : nullptr); }
+DEVICE void commit_copies() { emulator::commit_copies(); }
+
+template <int Pending>
+DEVICE void await_copies() {
+  emulator::land_copies(Pending);
+}
+
+template <bool Transposed>
+DEVICE void load_four_matrices(u32 (&r)[4], u32 row) {
+  struct {
+    const u16* row;
+    u32* r;
+  } own = {shared_at<u16[8]>(row), r};
+  across_warp(own, [](auto lane) {
+    for (int i = 0; i < 32; ++i)
+      for (int m = 0; m < 4; ++m) {
+        const auto at = [&](int j) { return Transposed ? lane(8 * m + j).row[i / 4] : lane(8 * m + i / 4).row[j]; };
+        lane(i).r[m] = at(i % 4 * 2) | u32(at(i % 4 * 2 + 1)) << 16;
+      }
+  });
+}
+
+DEVICE void load_matrices(u32 (&r)[4], u32 row) { load_four_matrices<false>(r, row); }
+DEVICE void load_matrices_transposed(u32 (&r)[4], u32 row) { load_four_matrices<true>(r, row); }
+
+DEVICE void unpack(float* to, u32 pair) { to[0] = half_to_float(pair), to[1] = half_to_float(pair >> 16); }
+
+DEVICE void unpack_left(float (&a)[16][16], int lane, const u32* registers) {
+  for (int r = 0; r < 4; ++r) unpack(&a[lane / 4 + r % 2 * 8][lane % 4 * 2 + r / 2 * 8], registers[r]);
+}
+
+// Adds one lane's four elements of a 16x8 product. `b` is [column][k].
+DEVICE void accumulate(float* d, int lane, const float (&a)[16][16], const float (*b)[16]) {
+  for (int i = 0; i < 4; ++i) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int k = 0; k < 16; ++k) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+    d[i] += sum;
+  }
+}
+
+DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  struct {
+    float* d;
+    const u32* a;
+    u32 b[2];
+  } own = {d, a, {b0, b1}};
+  across_warp(own, [](auto lane) {
+    float a[16][16], b[8][16];
+    for (int i = 0; i < 32; ++i) {
+      unpack_left(a, i, lane(i).a);
+      for (int r = 0; r < 2; ++r) unpack(&b[i / 4][i % 4 * 2 + 8 * r], lane(i).b[r]);
+    }
+    for (int i = 0; i < 32; ++i) accumulate(lane(i).d, i, a, b);
+  });
+}
