@@ -6,21 +6,28 @@ from dataclasses import replace
 
 import numpy as np
 
+from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Bytes, Stored
 from sdcli.models.evidence import record_of
 from sdcli.models.files import gguf, quantize, safetensors
+from sdcli.models.files.containers import release_pages
 from sdcli.models.files.names import single_file_name
 from sdcli.models.model import Model
 
 
-def export(model: Model, format: str, *, as_gguf: bool) -> tuple[int, Iterator[bytes | Bytes]]:
+def export(model: Model, format: str, *, as_gguf: bool) -> tuple[int, Iterator[bytes | memoryview]]:
     """The tensors' size in bytes, and the file in pieces of at most one tensor."""
     model.check()
     tensors = single_file_tensors(model, format)
     markers = {"v_pred": model.settings.prediction == "v", "ztsnr": model.settings.zero_snr}
     tensors += [Stored.of(name, np.empty(0, np.float32)) for name, present in markers.items() if present]
-    pieces = (gguf if as_gguf else safetensors).write(tensors, record_of(model.settings))
-    return sum(tensor.nbytes for tensor in tensors), pieces
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        for piece in (gguf if as_gguf else safetensors).write(tensors, record_of(model.settings)):
+            yield piece
+            release_pages()
+
+    return sum(tensor.nbytes for tensor in tensors), pieces()
 
 
 def misfits(model: Model, format: str) -> list[Stored]:
@@ -33,6 +40,8 @@ def single_file_tensors(model: Model, format: str) -> list[Stored]:
     named = model.weights.named
     groups = defaultdict(list)
     for name, weight in named.items():
+        if weight.stored.format not in BLOCKS or not weight.shape:  # junk: the networks use no such tensor
+            continue
         tensor = _in_ldm_shape(weight.stored, model)
         tensor = quantize.retyped(tensor, quantize.format_for(tensor, format))
         groups[single_file_name(name, model.family, named)].append(tensor)

@@ -1,5 +1,6 @@
 """Real architectures with seeded weights, for benchmarks and tests. They draw no picture worth a look."""
 
+from dataclasses import replace
 from functools import cache
 from math import prod
 from zlib import crc32
@@ -48,6 +49,8 @@ def seeded_checkpoint(name: str, architecture: Architecture) -> Checkpoint:
     model = Model(name, architecture, Inventing({}, family, {}), settings, {})
     model.check()
     model.encoder_graph(64, 64)
+    whole_encoders = replace(family, text=tuple(replace(role, skip=1, final_norm=True) for role in family.text))
+    replace(model, architecture=replace(architecture, family=whole_encoders)).text_graph(1)  # as files hold them
     return Checkpoint(name, name, "seeded weights", tensors, tensors)
 
 

@@ -67,7 +67,8 @@ def _open_folder(label: str, name: str, folder: Path, networks: Collection[str],
         parts = {f"{network}.": folders.PARTS[network] for network in NETWORKS if network in networks}
     else:
         parts = {"": ""}
-    files, listed = [], {}
+    files: list[Path] = []
+    listed: dict[str, Stored] = {}
     for prefix, part in parts.items():
         for file in folders.weight_files(listing, part, label, prefer_fp16=prefer_fp16):
             files.append(folder / file)
@@ -87,7 +88,7 @@ def _open_folder(label: str, name: str, folder: Path, networks: Collection[str],
 
 
 def _canonical(listed: Mapping[str, Stored], label: str) -> dict[str, Stored]:
-    tensors = []
+    tensors: list[Stored] = []
     for original, name in canonical_names(listed).items():
         source = listed[original]
         tensor = Stored(name, source.shape, source.format, source.read)

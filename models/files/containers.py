@@ -1,8 +1,10 @@
 """Opening a file of tensors, whatever its extension says."""
 
+import mmap
 import re
-from mmap import ACCESS_READ, mmap
+import sys
 from pathlib import Path
+from weakref import WeakSet
 
 from sdcli.models.errors import ModelError
 from sdcli.models.files import gguf, safetensors
@@ -16,6 +18,7 @@ _MISTAKES = {
     rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
     rb"\x89PNG|\xff\xd8\xff|RIFF": "is a picture, not a file of weights",
 }
+_mapped: WeakSet[mmap.mmap] = WeakSet()
 
 
 def open_file(path: Path) -> Contents:
@@ -26,7 +29,9 @@ def open_file(path: Path) -> Contents:
         if not path.stat().st_size:
             raise Damage("is empty: download it again")
         with path.open("rb") as stream:
-            contents = _read(mmap(stream.fileno(), 0, access=ACCESS_READ))
+            file = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        _mapped.add(file)
+        contents = _read(file)
         if scale := _SCALES.search("\n".join([*contents.tensors, *contents.metadata])):
             raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
     except OSError as error:
@@ -36,7 +41,14 @@ def open_file(path: Path) -> Contents:
     return contents
 
 
-def _read(file: mmap) -> Contents:
+def release_pages() -> None:
+    """What was read so far stops counting as this process's memory. Views of it stay valid."""
+    if sys.platform != "win32":
+        for file in list(_mapped):
+            file.madvise(mmap.MADV_DONTNEED)
+
+
+def _read(file: mmap.mmap) -> Contents:
     start = file[:256]
     if start.startswith(gguf.MAGIC):
         return gguf.read(file)

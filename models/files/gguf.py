@@ -9,7 +9,7 @@ from math import prod
 from mmap import mmap
 from typing import Any
 
-from sdcli.kernels.weights import Bytes, Stored
+from sdcli.kernels.weights import Stored
 from sdcli.models.files.contents import CUT_OFF, MAX_HEADER_BYTES, MAX_RANK, Contents, Damage, checked_sizes, mapped
 
 MAGIC = b"GGUF"
@@ -98,7 +98,7 @@ def read(file: mmap) -> Contents:
     return Contents("GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
 
 
-def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | Bytes]:
+def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
     """The file in pieces, reading one tensor at a time."""
 
     def string(text: str) -> bytes:
@@ -115,5 +115,5 @@ def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[by
         offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     yield bytes(header) + bytes(-len(header) % _ALIGNMENT)
     for tensor in tensors:
-        yield tensor.read()
+        yield tensor.read().data
         yield bytes(-tensor.nbytes % _ALIGNMENT)

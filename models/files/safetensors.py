@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from mmap import mmap
 
-from sdcli.kernels.weights import Bytes, Stored
+from sdcli.kernels.weights import Stored
 from sdcli.models.files.contents import CUT_OFF, MAX_HEADER_BYTES, Contents, Damage, block_of, checked_sizes, mapped
 
 
@@ -33,7 +33,7 @@ def read(file: mmap) -> Contents:
     return Contents("safetensors", tensors, metadata)
 
 
-def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | Bytes]:
+def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
     """The file in pieces, reading one tensor at a time."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
@@ -44,4 +44,4 @@ def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[by
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for tensor in tensors:
-        yield tensor.read()
+        yield tensor.read().data

@@ -117,7 +117,7 @@ def test_vae_activations_as_large_as_sdxl_s_fit_fp16():
     ("source", "unet", "text"),
     [
         ("seeded:sd1", 859_520_964, 123_060_480),
-        ("seeded:sd2", 865_910_724, 340_387_840),
+        ("seeded:sd2", 865_910_724, 352_984_064),
         ("seeded:sdxl", 2_567_463_684, None),
     ],
 )

@@ -35,12 +35,9 @@ UNETS = {
 
 
 def filled(module, model, network):
-    """The module with the model's weights. Only the last layers of a text encoder, which are not run, may be absent."""
     for name, parameter in module.state_dict().items():
-        if weight := model.weights.named.get(f"{network}.{name.removeprefix('text_model.')}"):
-            parameter.copy_(torch.tensor(weight.values()).reshape(parameter.shape))
-        else:
-            assert network == "text", name
+        weight = model.weights.named[f"{network}.{name.removeprefix('text_model.')}"]
+        parameter.copy_(torch.tensor(weight.values()).reshape(parameter.shape))
     return module.eval()
 
 

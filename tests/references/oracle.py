@@ -1,5 +1,9 @@
 """diffusers in fp32, set up to follow webui's mathematics. Needs torch, diffusers and transformers."""
 
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import torch
 from diffusers import (
@@ -38,14 +42,14 @@ def clip_tokenizer(pad_token="<|endoftext|>"):
     alphabet = [chr(code) for code in [*printable, *range(256, 512 - len(printable))]]
     tokens = [*alphabet, *(letter + "</w>" for letter in alphabet), *(merge.replace(" ", "") for merge in merges)]
     vocabulary = {token: index for index, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
-    pairs = [tuple(merge.split(" ")) for merge in merges]
-    return CLIPTokenizer(vocab=vocabulary, merges=pairs, pad_token=pad_token, model_max_length=77)
+    with TemporaryDirectory() as folder:
+        Path(folder, "vocab.json").write_text(json.dumps(vocabulary))
+        Path(folder, "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+        return CLIPTokenizer.from_pretrained(folder, pad_token=pad_token, model_max_length=77)
 
 
 def demo_pipeline(**replacements):
-    return StableDiffusionPipeline.from_pretrained(
-        DEMO, tokenizer=clip_tokenizer(), dtype=torch.float32, **replacements
-    )
+    return StableDiffusionPipeline.from_pretrained(DEMO, tokenizer=clip_tokenizer(), **replacements).to(torch.float32)
 
 
 def draw(pipeline, *, sampler, seed, steps, cfg_scale, prediction="epsilon", **request):

@@ -1,0 +1,160 @@
+"""LoRA and its relatives, as a function from a model to another. The stored weights are never changed."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from sdcli.kernels.formats import BLOCKS
+from sdcli.kernels.weights import Floats, Stored, Weight
+from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
+from sdcli.models.errors import ModelError
+from sdcli.models.files.containers import open_file
+from sdcli.models.files.names import ldm_unet_name, network_of
+from sdcli.models.model import Model
+
+_PEFT_METADATA = "lora_adapter_metadata"
+_THREADS = 8  # a DoRA holds three copies of a layer in each
+
+# Each writer's ending of a tensor's name, and the role that it means.
+_ENDINGS = {
+    **{f".{role}{weight}": role for role in ROLES for weight in ("", ".weight")},
+    **{f"{separator}lora.{side}.weight": f"lora_{side}" for side in ("up", "down") for separator in "._"},
+    **{f".lora_linear_layer.{side}.weight": f"lora_{side}" for side in ("up", "down")},
+    **{f".lora_A{adapter}.weight": "lora_down" for adapter in ("", ".default")},
+    **{f".lora_B{adapter}.weight": "lora_up" for adapter in ("", ".default")},
+    ".w_norm": "diff",
+}
+_BIAS_ENDINGS = (".diff_b", ".b_norm")
+_ENDING = re.compile(f"(?:{'|'.join(map(re.escape, [*_ENDINGS, *_BIAS_ENDINGS]))})$")
+_NETWORK = re.compile(
+    r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_)|(?P<text>lora_te1?_|text_encoder_)"
+    r"|lora_unet_|lycoris_|unet_|(?:model_)?diffusion_model_|)(?:text_model_)?"
+)
+_TEXT_LAYER = re.compile(
+    r"(?P<network>text2?)_(?:encoder_layers_(?P<index>\d\d?)_(?:self_attn_(?:[qkv]|out)_proj|mlp_fc[12]|layer_norm[12])"
+    r"|final_layer_norm|text_projection)\.\w+"
+)
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: Path
+    text_strength: float = 1.0
+    unet_strength: float = 1.0
+
+
+def with_loras(model: Model, loras: Sequence[Lora]) -> Model:
+    """Weights that no LoRA changes stay the same objects, so a back end keeps them."""
+    if not loras:
+        return model
+    named, spellings = dict(model.weights.named), _spellings(model)
+    for lora in loras:
+        named |= _patched(model, named, spellings, lora)
+    return replace(model, weights=replace(model.weights, named=named))
+
+
+def _spellings(model: Model) -> dict[str, str]:
+    """The canonical name under each spelling. Dots become underscores in files, so names cannot be parsed back."""
+    spellings = {}
+    for name in model.weights.named:
+        network, _, rest = name.partition(".")
+        if network == "unet":
+            aliases = [rest, ldm_unet_name(rest, model.weights.named), rest.replace("to_out.0", "to_out")]
+        else:
+            aliases = [rest, re.sub(r"\b(q|k|v|out)_proj", r"to_\1", rest)] if network != "vae" else []
+        for alias in aliases:
+            layer, _, kind = alias.rpartition(".")
+            spellings[f"{network}_{layer.replace('.', '_')}.{kind}"] = name
+    return spellings
+
+
+def _parse(name: str) -> tuple[str, str] | None:
+    """The spelling of the weight that a file's tensor changes, and its role in the change."""
+    if not (ending := _ENDING.search(name)):
+        return None
+    layer = name[: ending.start()].replace(".processor", "").replace(".", "_")
+    prefix = _NETWORK.match(layer)
+    assert prefix  # every part of the pattern is optional
+    kind, role = ("bias", "diff") if ending[0] in _BIAS_ENDINGS else ("weight", _ENDINGS[ending[0]])
+    return f"{prefix.lastgroup or 'unet'}_{layer[prefix.end() :]}.{kind}", role
+
+
+def _is_never_run(model: Model, spelling: str) -> bool:
+    """For a layer that the model lacks: pruned files leave out the ends of text encoders, and LoRAs do not."""
+    layers = {name: shape.layers for name, shape in zip(model.encoder_names, model.architecture.text, strict=True)}
+    match = _TEXT_LAYER.fullmatch(spelling)
+    return match is not None and int(match["index"] or 0) < layers.get(match["network"], 0)
+
+
+def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
+    contents = open_file(lora.path)
+    layers: dict[str, dict[str, Stored]] = defaultdict(dict)
+    strays = []
+    for name, tensor in contents.tensors.items():
+        spelling, role = _parse(name) or ("", "")
+        if spelling in spellings and role not in layers[spellings[spelling]]:
+            layers[spellings[spelling]][role] = tensor
+        elif spelling in spellings or not _is_never_run(model, spelling):
+            strays.append(name)
+    if not any(map(_parse, contents.tensors)):
+        raise ModelError(f"{lora.path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
+    peft = _peft_config(contents.metadata, lora.path)
+
+    def patch(name: str) -> Weight | None:
+        strength = lora.unet_strength if network_of(name) == "unet" else lora.text_strength
+        try:
+            factors = {role: _values(tensor) for role, tensor in layers[name].items()}
+            if peft and "alpha" not in factors and "lora_down" in factors:
+                factors["alpha"] = _peft_alpha(peft, name, len(factors["lora_down"]))
+            return replace(named[name], patches=named[name].patches + patches_for(named[name], factors, strength))
+        except Misfit:
+            return None
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        patched = dict(zip(layers, pool.map(patch, layers), strict=True))
+    strays += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
+    if strays:
+        trained_for = contents.metadata.get("ss_base_model_version")
+        hint = f"It was trained for {trained_for:.40}" if trained_for else "It may be made for another family"
+        raise ModelError(
+            f"{lora.path} does not fit {model.name} ({model.family.title}): {len(strays)} of its "
+            f"{len(contents.tensors)} tensors match no layer, such as {min(strays)}. {hint}"
+        )
+    return {name: weight for name, weight in patched.items() if weight}
+
+
+def _values(tensor: Stored) -> Floats:
+    if tensor.format in ("I64", "I32"):  # some trainers save alpha as an integer
+        return tensor.read().view(f"<i{int(tensor.format[1:]) // 8}").astype(np.float32).reshape(tensor.shape)
+    if tensor.format not in BLOCKS:
+        raise Misfit
+    return tensor.values()
+
+
+def _peft_config(metadata: Mapping[str, str], path: Path) -> dict[str, object]:
+    try:
+        return dict(json.loads(metadata.get(_PEFT_METADATA, "{}")))
+    except (ValueError, TypeError, RecursionError):
+        raise ModelError(f"{path} is damaged: its {_PEFT_METADATA} cannot be read") from None
+
+
+def _peft_alpha(config: Mapping[str, object], name: str, rank: int) -> Floats:
+    """PEFT keeps alpha in the metadata, for each network, with exceptions by the end of a layer's name."""
+    part = {"unet": "unet", "text": "text_encoder", "text2": "text_encoder_2"}[network_of(name)]
+    alpha, exceptions, stabilised = (
+        config.get(f"{part}.{key}", config.get(key)) for key in ("lora_alpha", "alpha_pattern", "use_rslora")
+    )
+    layer = "." + name.partition(".")[2].removesuffix(".weight")
+    for ending, exception in exceptions.items() if isinstance(exceptions, dict) else ():
+        if layer.endswith("." + ending.removeprefix("text_model.")):
+            alpha = exception
+            break
+    if not isinstance(alpha, int | float | None) or abs(alpha or 0) > 1e9:
+        raise Misfit
+    return np.array((alpha or rank) * (rank**0.5 if stabilised else 1), np.float32)

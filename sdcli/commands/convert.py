@@ -1,0 +1,56 @@
+"""`sdcli convert`: a model as one GGUF or safetensors file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.options import Json, Overwrite
+from sdcli.errors import RequestError
+from sdcli.files import atomic_write, check_writable
+from sdcli.models.files.types import WRITABLE
+
+
+def convert(
+    model: Annotated[str, Argument(help="A file, a diffusers folder or a Hugging Face id.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .gguf or .safetensors file.")],
+    type: Annotated[str, Option(help=f"{', '.join(WRITABLE)}. Only GGUF holds the quantized ones.")] = "f16",
+    vae: Annotated[str | None, Option(help="Another VAE to put in the file.")] = None,
+    diffusion_model: Annotated[str | None, Option(help="Another UNet to put in the file.")] = None,
+    prediction: Annotated[Literal["eps", "v", "x0"] | None, Option(help="Default: from the model.")] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Write a model as one self-contained GGUF or safetensors file."""
+    from sdcli.kernels.formats import is_quantized
+    from sdcli.models.errors import ModelError
+    from sdcli.models.export import export, misfits
+    from sdcli.models.files.quantize import writable_format
+    from sdcli.models.load import load_model
+
+    try:
+        format = writable_format(type)
+    except ModelError as error:
+        raise RequestError(f"--type {error}") from None
+    as_gguf = output.suffix.lower() == ".gguf"
+    if not as_gguf and output.suffix.lower() != ".safetensors":
+        raise RequestError(f"The output must end in .gguf or .safetensors, and {output} does not.")
+    if not as_gguf and is_quantized(format):
+        raise RequestError(f"safetensors cannot hold {type}. Name a .gguf file.")
+    check_writable(output, overwrite=overwrite)
+
+    loaded = load_model(model, vae=vae, diffusion_model=diffusion_model, prediction=prediction)
+    total, pieces = export(loaded, format, as_gguf=as_gguf)
+    notice(f"{loaded.name}: {loaded.family.title}, {loaded.settings.describe()}")
+    if unfit := misfits(loaded, format):
+        notice(f"{len(unfit)} linear layers, such as {unfit[0].name}, stay f16: their rows do not fill {type} blocks.")
+    with atomic_write(output, overwrite=overwrite) as file, ProgressBar() as progress:
+        for piece in pieces:
+            file.write(piece)
+            progress("converting", min(file.tell(), total), total)
+    size_mib = output.stat().st_size / 2**20
+    if json:
+        print_json({"path": str(output), "type": format.lower(), "size_mib": round(size_mib, 1)})
+    else:
+        result(f"{output}  {format.lower()}  {size_mib:,.0f} MiB")

@@ -1,0 +1,53 @@
+"""`sdcli inspect`: what a checkpoint, a LoRA or a generated picture holds."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+from sdcli.commands.console import print_json, result, table
+from sdcli.commands.options import Json
+
+if TYPE_CHECKING:
+    from sdcli.models.summary import Summary
+
+
+def inspect(
+    file: Annotated[str, Argument(help="A model as -m takes it, a VAE, a LoRA, an embedding or a picture.")],
+    json: Json = False,
+) -> None:
+    """Show what a checkpoint, a LoRA or a generated picture holds."""
+    from sdcli.commands.pictures import show_picture
+    from sdcli.models.summary import summarize
+    from sdcli.pictures.reading import is_picture
+
+    if is_picture(Path(file)):
+        show_picture(Path(file), json)
+    elif json:
+        print_json(_as_json(summarize(file)))
+    else:
+        result(_as_text(summarize(file)))
+
+
+def _as_json(summary: "Summary") -> dict[str, Any]:
+    return asdict(summary) | {
+        "prediction": summary.settings.prediction if summary.settings else None,
+        "parts": list(summary.parts),
+        "parameters": {name: part.parameters for name, part in summary.parts.items()},
+        "types": {name: part.types for name, part in summary.parts.items()},
+    }
+
+
+def _as_text(summary: "Summary") -> str:
+    facts = [("Kind", summary.kind), ("Stored as", summary.container), ("Family", summary.family or "not known")]
+    if summary.settings:
+        facts += [("" if index else "Settings", choice) for index, choice in enumerate(summary.settings.choices())]
+    if summary.refusal:
+        facts.append(("Not for -m", summary.refusal))
+    rows = [
+        (name, ", ".join(f"{count} {format}" for format, count in part.types.items()), f"{part.parameters:,}")
+        for name, part in summary.parts.items()
+    ]
+    lines = [f"{label:<12}{fact}" for label, fact in facts]
+    return "\n".join([*lines, "", table(("part", "tensors", "parameters"), rows, text_columns=2)])
