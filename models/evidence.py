@@ -1,6 +1,7 @@
 """Settling a model's settings from what its files show. Each choice keeps its reason."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -134,7 +135,7 @@ def _sd2_predictions(
 
 
 def _yaml_beside(checkpoint: Checkpoint) -> str:
-    if len(checkpoint.files) != 1 or not (path := checkpoint.files[0].with_suffix(".yaml")).is_file():
+    if len(checkpoint.files) != 1 or not os.path.isfile(path := checkpoint.files[0].with_suffix(".yaml")):
         return ""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:

@@ -1,6 +1,7 @@
 """Which files of a diffusers folder hold what. The same rules serve a folder on disk and a listing from the hub."""
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -29,7 +30,7 @@ _WEIGHTS = re.compile(
 def list_folder(folder: Path) -> set[str]:
     """The files in it and one level down, by relative name."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
-    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+    return {path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)}
 
 
 def is_pipeline(listing: Collection[str]) -> bool:

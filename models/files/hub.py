@@ -1,5 +1,6 @@
 """Models on the Hugging Face hub: `owner/repo` in diffusers' layout, or one file as `owner/repo:file`."""
 
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -8,20 +9,21 @@ from sdcli.models.errors import ModelError
 from sdcli.models.files import folders
 from sdcli.models.files.containers import EXTENSIONS
 
+_TIMEOUT_S = 20
 _ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<file>[^/.][^/]*(?:/[^/.][^/]*)*))?", re.ASCII)
 
 
 def is_hub_id(source: str) -> bool:
     """A mistyped path is not sent to the hub, where that can be told."""
     match = _ID.fullmatch(source)
-    return match is not None and not match["repo"].lower().endswith(EXTENSIONS) and not Path(match["owner"]).is_dir()
+    return match is not None and not match["repo"].lower().endswith(EXTENSIONS) and not os.path.isdir(match["owner"])
 
 
 def fetch(source: str, networks: Collection[str]) -> Path:
     """The file or the folder in the hub's cache, downloading what those networks need only if it is not there."""
     repo, _, file = source.partition(":")
     snapshot = _cached_snapshot(repo)
-    if snapshot is None or not ((snapshot / file).is_file() if file else _is_complete(snapshot, networks)):
+    if snapshot is None or not (os.path.isfile(snapshot / file) if file else _is_complete(snapshot, networks)):
         snapshot = _download(repo, file, networks)
     return snapshot / file
 
@@ -31,7 +33,7 @@ def _cached_snapshot(repo: str) -> Path | None:
 
     root = Path(HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
     main = root / "refs" / "main"
-    return root / "snapshots" / main.read_text().strip() if main.is_file() else None
+    return root / "snapshots" / main.read_text().strip() if os.path.isfile(main) else None
 
 
 def _is_complete(snapshot: Path, networks: Collection[str]) -> bool:
@@ -69,10 +71,13 @@ def _needed(repo: str, listing: Collection[str], networks: Collection[str]) -> l
 
 
 def _download(repo: str, file: str, networks: Collection[str]) -> Path:
-    from huggingface_hub import errors, hf_hub_download, list_repo_files
+    from huggingface_hub import errors, hf_hub_download, model_info
 
     try:
-        names = [file] if file else _needed(repo, list_repo_files(repo), networks)
+        listing = [sibling.rfilename for sibling in model_info(repo, timeout=_TIMEOUT_S).siblings or ()]
+        if file and file not in listing:
+            raise ModelError(f"{repo} has no file {file}")
+        names = [file] if file else _needed(repo, listing, networks)
         paths = [Path(hf_hub_download(repo, name)) for name in names]
     except ModelError:
         raise
@@ -84,8 +89,6 @@ def _download(repo: str, file: str, networks: Collection[str]) -> Path:
         raise ModelError(
             f"{repo} is neither a path here nor a public model on Hugging Face (for a private one, run `hf auth login`)"
         ) from None
-    except errors.RemoteEntryNotFoundError:
-        raise ModelError(f"{repo} has no file {file}") from None
     except Exception as error:  # noqa: BLE001 (the library's versions raise the types of different HTTP clients)
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise ModelError(f"cannot download {repo} from Hugging Face: {cause}. `-m demo` needs no download") from None

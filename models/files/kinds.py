@@ -44,7 +44,7 @@ def adapter_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n".join(checkpoint.listed)
     if _LORA.search(names):
         return LORA
-    lone_matrix = len(checkpoint.listed) == 1 and not checkpoint.tensors
+    lone_matrix = [len(tensor.shape) for tensor in checkpoint.listed.values()] in ([1], [2]) and not checkpoint.tensors
     return EMBEDDING if lone_matrix or _EMBEDDING.search(names) else None
 
 

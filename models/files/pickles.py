@@ -86,7 +86,7 @@ def load(stream: IO[bytes], references: list[Reference] | None = None) -> Any:
                     if isinstance(stack[-1], list):
                         stack[-1] += items
                 case "GLOBAL":
-                    stack.append(Global(str(argument).replace(" ", ".")))
+                    stack.append(Global(str(argument)[:200].replace(" ", ".")))
                 case "STACK_GLOBAL":
                     stack.append(Global(".".join(word[:200] for word in pop(-2))))
                 case "REDUCE" | "NEWOBJ":

@@ -31,7 +31,7 @@ _FORMATS = {
 _VIEWS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _DICTIONARIES = {"dict", "collections.OrderedDict", "collections.defaultdict"}
-_MAX_DEPTH, _MAX_NAME = 8, 1000
+_MAX_DEPTH, _MAX_NAME = 8, 300
 
 Span = tuple[int, int]  # a storage's first byte in the file, and its length
 
@@ -56,7 +56,15 @@ def read(file: mmap) -> Contents:
         tensors = {name: _tensor(file, spans, name, node) for name, node in _leaves(state)}
     except zipfile.BadZipFile:
         raise Damage(CUT_OFF) from None
-    except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError, struct.error) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        NotImplementedError,
+        OverflowError,
+        struct.error,
+    ) as error:
         raise Damage(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
     if not tensors and isinstance(state, Node) and state.maker not in _DICTIONARIES:
         raise Damage(f"keeps its weights inside {state.maker}, and sdcli runs no code from a file")
@@ -121,7 +129,7 @@ def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Sto
     format = _format_of(node.arguments[6]) if node.maker.endswith("_v3") else storage.format
     item = _item_size(format)
     start, size = spans[storage.key]
-    if start + size > len(file):
+    if not 0 <= start <= len(file) - size:
         raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
     reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if prod(shape) and max(reach, prod(shape)) * item > size:

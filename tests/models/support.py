@@ -1,7 +1,9 @@
 """Running graphs, and writing small model files with the formats' own libraries."""
 
+import json
 from functools import cache
 
+import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -47,3 +49,41 @@ def assert_same_weights(got, want):
     assert got.weights.named.keys() == want.weights.named.keys()
     for name, weight in want.weights.named.items():
         assert np.array_equal(got.weights.named[name].values().reshape(weight.shape), weight.values()), name
+
+
+def save_folder(folder, name="tiny-sd", variant="", configs=None):
+    """A diffusers folder. `configs` maps a file's name to its JSON."""
+    parts = {"unet": "unet/diffusion_pytorch_model", "vae": "vae/diffusion_pytorch_model", "text": "text_encoder/model"}
+    parts |= {"text2": "text_encoder_2/model"} if name == "sdxl" else {}
+    index = {stem.partition("/")[0]: ["library", "Class"] for stem in parts.values()}
+    for network, stem in parts.items():
+        save(folder / f"{stem}{variant}.safetensors", diffusers_arrays(network, name))
+    usual = {"model_index.json": index, "scheduler/scheduler_config.json": {}} | {f"{p}/config.json": {} for p in index}
+    for file, config in (usual | (configs or {})).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(json.dumps(config))
+    return str(folder)
+
+
+def save_gguf(path, tensors, true_shapes=None):
+    """`tensors` maps a name to an array, or to an array and the type to quantize it to."""
+    writer = gguf.GGUFWriter(path, "sd1")
+    writer.add_array("general.tags", ["some", "words"])
+    for name, shape in (true_shapes or {}).items():
+        writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape))
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            kind = gguf.GGMLQuantizationType[tensor[1]]
+            writer.add_tensor(name, gguf.quantize(tensor[0].astype(np.float32), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(path)
+
+
+def rounded(array, format):
+    kind = gguf.GGMLQuantizationType[format]
+    return gguf.dequantize(gguf.quantize(array.astype(np.float32), kind), kind)

@@ -1,6 +1,7 @@
 """Remake the stored references: `python -m tests.references.make`, with torch, diffusers and transformers."""
 
 import json
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +121,31 @@ def network_references():
     yield "decoded", channels_last(vae.decode(channels_first(cases.latent()) / 0.18215).sample)
 
 
+def save_pickles():
+    """Views of one storage of 0 to 23, as trainers save them, in both of PyTorch's formats; and an old embedding."""
+    numbers = torch.arange(24, dtype=torch.float32)
+    state = torch.nn.Module().state_dict()
+    state.update(
+        plain=numbers.view(2, 3, 4),
+        transposed=numbers.view(4, 6).T,
+        strided=numbers[5::3],
+        scalar=numbers[7],
+        empty=numbers[:0],
+        parameter=torch.nn.Parameter(numbers.half()),
+        bfloat=numbers.bfloat16(),
+        position_ids=torch.arange(24).expand(1, -1),
+    )
+    extras = {"callbacks": {Namespace: Namespace(best=np.float64(0.5), seen={1})}, "optimizer": [numbers + 1]}
+    torch.save({"state_dict": state, **extras}, FOLDER / "legacy.ckpt", _use_new_zipfile_serialization=False)
+    state.update(e4m3=numbers[:16].to(torch.float8_e4m3fn), e5m2=numbers[:8].to(torch.float8_e5m2))
+    torch.save({"state_dict": state, **extras}, FOLDER / "zipped.ckpt")
+    vectors = torch.nn.ParameterDict({"*": torch.tensor(cases.normal(4, 2, 64))})
+    torch.save({"string_to_token": {"*": torch.tensor(265)}, "string_to_param": vectors}, FOLDER / "embedding.pt")
+
+
 @torch.no_grad()
 def main():
+    save_pickles()
     np.savez(FOLDER / "networks.npz", **{name: np.asarray(values) for name, values in network_references()})
     tokenizer = oracle.clip_tokenizer()
     lines = [json.dumps(tokenizer(text, add_special_tokens=False).input_ids) for text in cases.TEXTS]

@@ -1,0 +1,238 @@
+"""Each kind of LoRA against its definition in float64, each writer's names, and embeddings."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sdcli.models.adapters.embeddings import read_embedding
+from sdcli.models.adapters.lora import Lora, with_loras
+from sdcli.models.errors import ModelError
+from sdcli.models.load import load_model
+from tests.models.support import save
+from tests.references import cases
+from tests.references.cases import normal, small_model
+
+MODEL = small_model("sdxl")
+LINEAR = "unet.down_blocks.1.attentions.0.transformer_blocks.0.attn2.to_k.weight"  # 128 x 192
+CONV = "unet.down_blocks.1.resnets.0.conv1.weight"  # 128 x 64 x 3 x 3
+KOHYA = {
+    LINEAR: "lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k",
+    CONV: "lora_unet_input_blocks_4_0_in_layers_2",
+}
+STRENGTH = 0.7
+
+
+def factors(**shapes):
+    return {role: 0.3 * normal(seed, *shape) for seed, (role, shape) in enumerate(shapes.items())}
+
+
+def apply(folder, arrays, model=MODEL, metadata=None, strengths=(STRENGTH, STRENGTH)):
+    path = Path(save(folder / f"{len(list(folder.iterdir()))}.safetensors", arrays, metadata))
+    return with_loras(model, [Lora(path, *strengths)])
+
+
+def kohya(name, tensors):
+    return {f"{KOHYA[name]}.{role}{'.weight' * role.startswith('lora_')}": array for role, array in tensors.items()}
+
+
+def assert_weight(model, name, expected):
+    np.testing.assert_allclose(model.weights.named[name].values(), expected, rtol=0, atol=5e-6, equal_nan=False)
+
+
+def base(name):
+    return MODEL.weights.named[name].values().astype(np.float64)
+
+
+def tucker(f, core, a, b):
+    return np.einsum("ijkl,jr,ip->prkl", f[core], f[b], f[a])
+
+
+# The layer, its factors, and the change when alpha is 2. Ranks are 4.
+KINDS = {
+    "lora": (LINEAR, factors(lora_up=(128, 4), lora_down=(4, 192)), lambda f: f["lora_up"] @ f["lora_down"] / 2),
+    "locon": (
+        CONV,
+        factors(lora_up=(128, 4, 1, 1), lora_down=(4, 64, 3, 3)),
+        lambda f: np.einsum("orxy,rihw->oihw", f["lora_up"], f["lora_down"]) / 2,
+    ),
+    "locon-core": (
+        CONV,
+        factors(lora_up=(128, 4, 1, 1), lora_mid=(4, 4, 3, 3), lora_down=(4, 64, 1, 1)),
+        lambda f: np.einsum("oaxy,abhw,bixy->oihw", f["lora_up"], f["lora_mid"], f["lora_down"]) / 2,
+    ),
+    "loha": (
+        CONV,
+        factors(hada_w1_a=(128, 4), hada_w1_b=(4, 576), hada_w2_a=(128, 4), hada_w2_b=(4, 576)),
+        lambda f: ((f["hada_w1_a"] @ f["hada_w1_b"]) * (f["hada_w2_a"] @ f["hada_w2_b"])).reshape(128, 64, 3, 3) / 2,
+    ),
+    "loha-cores": (
+        CONV,
+        factors(
+            hada_t1=(4, 4, 3, 3), hada_w1_a=(4, 128), hada_w1_b=(4, 64),
+            hada_t2=(4, 4, 3, 3), hada_w2_a=(4, 128), hada_w2_b=(4, 64),
+        ),
+        lambda f: tucker(f, "hada_t1", "hada_w1_a", "hada_w1_b") * tucker(f, "hada_t2", "hada_w2_a", "hada_w2_b") / 2,
+    ),
+    "lokr-whole-ignores-alpha": (
+        CONV,
+        factors(lokr_w1=(8, 4), lokr_w2=(16, 16, 3, 3)),
+        lambda f: np.kron(f["lokr_w1"][..., None, None], f["lokr_w2"]),
+    ),
+    "lokr-split": (
+        LINEAR,
+        factors(lokr_w1_a=(8, 4), lokr_w1_b=(4, 12), lokr_w2_a=(16, 4), lokr_w2_b=(4, 16)),
+        lambda f: np.kron(f["lokr_w1_a"] @ f["lokr_w1_b"], f["lokr_w2_a"] @ f["lokr_w2_b"]) / 2,
+    ),
+    "lokr-core": (
+        CONV,
+        factors(lokr_w1=(8, 4), lokr_t2=(4, 4, 3, 3), lokr_w2_a=(4, 16), lokr_w2_b=(4, 16)),
+        lambda f: np.kron(f["lokr_w1"][..., None, None], tucker(f, "lokr_t2", "lokr_w2_a", "lokr_w2_b")) / 2,
+    ),
+    "difference": (CONV, factors(diff=(128, 64, 3, 3)), lambda f: f["diff"]),
+}  # fmt: skip
+ALPHA = {"alpha": np.float16(2)}
+UP, DOWN = KINDS["lora"][1].values()
+
+
+def change_of(kind):
+    _, tensors, change = KINDS[kind]
+    return change({role: array.astype(np.float64) for role, array in tensors.items()})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kind(tmp_path, kind):
+    name, tensors, _ = KINDS[kind]
+    assert_weight(apply(tmp_path, kohya(name, tensors | ALPHA)), name, base(name) + STRENGTH * change_of(kind))
+
+
+@pytest.mark.parametrize("kind", ["lora", "locon", "loha", "lokr-split"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("strength", [1, 0.3, -0.5])
+def test_dora(tmp_path, kind, axis, strength):
+    name, tensors, _ = KINDS[kind]
+    merged = base(name) + change_of(kind)
+    lengths = np.sqrt((merged**2).sum(tuple(other for other in range(merged.ndim) if other != axis), keepdims=True))
+    magnitudes = 1 + 0.2 * normal(9, *lengths.shape)
+    magnitudes.flat[0] = 0
+    model = apply(tmp_path, kohya(name, tensors | ALPHA | {"dora_scale": magnitudes}), strengths=(0, strength))
+    assert_weight(model, name, base(name) + strength * (merged * magnitudes / lengths - base(name)))
+
+
+DOTTED = LINEAR.removesuffix(".weight")
+SPELLINGS = {
+    "underscored-diffusers": "lora_" + DOTTED.replace(".", "_") + ".lora_{side}.weight",
+    "lycoris": DOTTED.replace("unet", "lycoris").replace(".", "_") + ".lora_{side}.weight",
+    "peft": DOTTED + ".lora_{letter}.weight",
+    "peft-wrapped": DOTTED.replace("unet", "base_model.model") + ".lora_{letter}.default.weight",
+    "diffusers": DOTTED + ".lora.{side}.weight",
+    "processor": DOTTED.removeprefix("unet.").replace("to_k", "processor.to_k_lora") + ".{side}.weight",
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS.values(), ids=list(SPELLINGS))
+def test_spelling(tmp_path, spelling):
+    arrays = {spelling.format(side="up", letter="B"): UP, spelling.format(side="down", letter="A"): DOWN}
+    assert_weight(apply(tmp_path, arrays), LINEAR, base(LINEAR) + STRENGTH * UP @ DOWN)
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [
+        ({"unet.lora_alpha": 8, "text_encoder.lora_alpha": 1}, 2),
+        ({"unet.lora_alpha": 8, "unet.alpha_pattern": {"attn2.to_k": 1}}, 0.25),
+        ({"lora_alpha": 1, "use_rslora": True}, 0.5),
+    ],
+)
+def test_peft_keeps_alpha_in_the_metadata(tmp_path, config, scale):
+    arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": DOWN}
+    model = apply(tmp_path, arrays, metadata={"lora_adapter_metadata": json.dumps(config)})
+    assert_weight(model, LINEAR, base(LINEAR) + STRENGTH * scale * UP @ DOWN)
+
+
+def test_text_encoders_have_their_own_strength(tmp_path):
+    first, second = "text.encoder.layers.0.self_attn.q_proj.weight", "text2.encoder.layers.2.mlp.fc2.bias"
+    up, down, shift = normal(0, 64, 2), normal(1, 2, 64), normal(2, 128)
+    layer = "text_encoder.text_model.encoder.layers.0.self_attn.to_q_lora"
+    arrays = {f"{layer}.up.weight": up, f"{layer}.down.weight": down, **kohya(LINEAR, KINDS["lora"][1])}
+    model = apply(tmp_path, arrays | {"lora_te2_text_model_encoder_layers_2_mlp_fc2.diff_b": shift}, strengths=(0.5, 0))
+    assert_weight(model, first, base(first) + 0.5 * up @ down)
+    assert_weight(model, second, base(second) + 0.5 * shift)
+    assert model.weights.named[LINEAR] == MODEL.weights.named[LINEAR]
+
+
+def test_several_add_up_and_leave_the_rest_alone(tmp_path):
+    paths = [save(tmp_path / kind, kohya(LINEAR, KINDS[kind][1] | ALPHA)) for kind in ("lora", "lokr-split")]
+    model = with_loras(MODEL, [Lora(Path(paths[0]), 1, 0.5), Lora(Path(paths[1]), 1, -1)])
+    assert_weight(model, LINEAR, base(LINEAR) + 0.5 * change_of("lora") - change_of("lokr-split"))
+    assert model.weights.named[LINEAR].stored is MODEL.weights.named[LINEAR].stored
+    assert [name for name, weight in MODEL.weights.named.items() if model.weights.named[name] is not weight] == [LINEAR]
+
+
+def test_a_small_change_to_a_quantized_layer_is_not_rounded_away(tmp_path):
+    demo, name = load_model("demo", weight_type="q4_0"), "text.encoder.layers.0.mlp.fc1.weight"
+    arrays = {"lora_te_text_model_encoder_layers_0_mlp_fc1.diff": np.full((256, 64), 1e-4, np.float32)}
+    model = apply(tmp_path, arrays, demo)
+    assert model.weights.named[name].stored.format == "Q4_0"
+    assert_weight(model, name, demo.weights.named[name].values() + STRENGTH * 1e-4)
+
+
+def test_layers_that_the_family_never_runs_are_passed_over(tmp_path):
+    arrays = kohya(LINEAR, KINDS["lora"][1]) | {"lora_te1_text_projection.lora_up.weight": UP}
+    assert_weight(apply(tmp_path, arrays), LINEAR, base(LINEAR) + STRENGTH * UP @ DOWN)
+
+
+GOOD = kohya(CONV, KINDS["locon"][1])
+BAD_LORAS = {
+    "unknown-layer": (GOOD | {"lora_unet_nowhere.alpha": np.float32(1)}, "1 of its 3 tensors match no layer"),
+    "deeper-encoder": (GOOD | {"lora_te1_text_model_encoder_layers_3_mlp_fc1.diff": UP}, "1 of its 3 tensors"),
+    "unknown-method": (GOOD | {KOHYA[LINEAR] + ".oft_blocks": UP}, "1 of its 3 tensors"),
+    "other-family": (GOOD | kohya(LINEAR, {"lora_up": UP, "lora_down": DOWN[:, :64]}), "2 of its 4 tensors"),
+    "transposed": (kohya(LINEAR, {"lora_up": DOWN.T, "lora_down": UP.T}), "2 of its 2 tensors"),
+    "half-a-pair": (GOOD | kohya(LINEAR, {"lora_up": UP}), "1 of its 3 tensors"),
+    "two-kinds-at-once": (kohya(LINEAR, KINDS["lora"][1] | KINDS["lokr-split"][1]), "6 of its 6 tensors"),
+    "no-lora": ({"emb_params": UP}, "is not a LoRA"),
+}
+
+
+@pytest.mark.parametrize(("arrays", "message"), BAD_LORAS.values(), ids=list(BAD_LORAS))
+def test_a_lora_that_does_not_fit_is_refused_with_the_count(tmp_path, arrays, message):
+    with pytest.raises(ModelError, match=message):
+        apply(tmp_path, arrays)
+
+
+VECTORS = normal(4, 2, 64)
+
+
+@pytest.mark.parametrize("arrays", [None, {"emb_params": VECTORS}, {"<cat-toy>": VECTORS}, {"<one>": VECTORS[0]}])
+def test_an_embedding_takes_token_slots(tmp_path, arrays):
+    model = small_model("sd1")
+    path = Path(save(tmp_path / "e", arrays)) if arrays else Path(cases.__file__).with_name("embedding.pt")
+    tokens = read_embedding(path, model)
+    count = 1 if arrays and "<one>" in arrays else 2
+    expected = model.text_inputs([[320] * (count + 2)])["text"]
+    positions = model.weights.named["text.embeddings.position_embedding.weight"].values()
+    expected[0, 0, 2 : 2 + count] = VECTORS[:count] + positions[2 : 2 + count]
+    np.testing.assert_array_equal(model.text_inputs([[320, *tokens, 320]])["text"], expected)
+
+
+def test_an_sdxl_embedding_has_vectors_for_each_encoder(tmp_path):
+    wide = normal(5, 2, 128)
+    tokens = read_embedding(Path(save(tmp_path / "e", {"clip_g": wide, "clip_l": VECTORS})), MODEL)
+    np.testing.assert_array_equal([token["text"] for token in tokens], VECTORS)
+    np.testing.assert_array_equal([token["text2"] for token in tokens], wide)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"emb_params": normal(0, 2, 768)}, "for SD 1.x, with vectors 768 wide; sdxl takes 64 and 128"),
+        ({"clip_l": VECTORS, "clip_g": normal(0, 3, 128)}, "has 2 and 3 vectors"),
+        ({"clip_l": normal(0, 76, 64), "clip_g": normal(0, 76, 128)}, "from 1 to 75"),
+        (GOOD, "not a textual inversion embedding"),
+    ],
+)
+def test_an_embedding_that_does_not_fit_is_refused(tmp_path, arrays, message):
+    with pytest.raises(ModelError, match=message):
+        read_embedding(Path(save(tmp_path / "e", arrays)), MODEL)
