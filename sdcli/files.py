@@ -3,13 +3,11 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from sdcli.errors import FileError
-
-DRAFTS = ".sdcli-*.part"
 
 
 class NameTaken(FileError):
@@ -26,51 +24,54 @@ def failing_as(action: str, path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def _draft_beside(path: Path) -> Iterator[Path]:
-    draft = path.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
-    with failing_as("make the folder", path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with failing_as("write", path):
-        try:
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
+def _draft_in(folder: Path, writer: str) -> Iterator[Path]:
+    draft = folder / f".{writer}.{secrets.token_hex(8)}.part"
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path, writer: str) -> None:
+    """Clears up after a writer that was killed."""
+    for draft in folder.glob(f".{writer}.*.part"):
+        draft.unlink(missing_ok=True)
 
 
 def check_writable(path: Path, *, overwrite: bool = False) -> None:
     """Fails now as `atomic_write` would later. Leaves nothing behind, not even a folder."""
     with failing_as("write", path):
-        try:
-            path.lstat()  # also meets a name that is too long, or a file where a folder should be
-        except FileNotFoundError:
-            pass
-        else:
-            if not overwrite:
-                raise NameTaken(path)
-        nearest = next(folder for folder in path.absolute().parents if folder.exists())
-        probe = nearest / DRAFTS.replace("*", secrets.token_hex(8))
-        probe.touch()
-        probe.unlink()
+        nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        with _draft_in(nearest, "sdcli") as probe:
+            probe.touch()
+        for name in path.absolute().relative_to(nearest).parts:
+            with suppress(FileNotFoundError):
+                (nearest / name).lstat()  # raises if the name is too long
+    if os.path.lexists(path) and not overwrite:
+        raise NameTaken(path)
 
 
 @contextmanager
-def atomic_write(path: Path, *, overwrite: bool = False) -> Iterator[BinaryIO]:
-    with _draft_beside(path) as draft:
-        with draft.open("xb") as file:
-            yield file
-        if not overwrite:
-            try:
-                os.link(draft, path)  # unlike a rename, this fails if the name is taken
+def atomic_write(path: Path, *, overwrite: bool = False, writer: str = "sdcli") -> Iterator[BinaryIO]:
+    with failing_as("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_in(path.parent, writer) as draft:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if overwrite:
+                draft.replace(path)
                 return
+            try:
+                _rename_if_free(draft, path)
             except FileExistsError:
                 raise NameTaken(path) from None
-            except OSError:
-                _claim(path)  # FAT and some network disks have no links
-        draft.replace(path)
 
 
-def _claim(path: Path) -> None:
+def _rename_if_free(draft: Path, path: Path) -> None:
     try:
+        os.link(draft, path)  # unlike a rename, this fails if the name is taken
+    except OSError:  # FAT and some network disks have no links, so claim the name first
         path.touch(exist_ok=False)
-    except FileExistsError:
-        raise NameTaken(path) from None
+        draft.replace(path)

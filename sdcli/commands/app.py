@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from sdcli import __version__
-from sdcli.commands import bench, generate, plan
+from sdcli.commands import batch, bench, convert, generate, inspect, plan
 from sdcli.commands.console import notice
 from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
@@ -55,7 +55,12 @@ app.command(
         'img2img -i room.jpg --mask sofa.png -p "a green sofa"',
     )
 )(generate.img2img)
+app.command(epilog=_examples("batch prompts.txt -o pictures --steps 30", "batch jobs.jsonl -o pictures --ray local"))(
+    batch.batch
+)
 app.command(epilog=_examples("plan -m seeded:sdxl --arch sm_86 --max-vram 4"))(plan.plan)
+app.command(epilog=_examples("inspect model.safetensors", "inspect picture.png --json"))(inspect.inspect)
+app.command(epilog=_examples("convert sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0"))(convert.convert)
 app.add_typer(bench.app, name="bench")
 
 

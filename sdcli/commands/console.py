@@ -4,7 +4,8 @@ import json
 import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -18,13 +19,21 @@ def printable(text: str) -> str:
 
 
 def result(text: str) -> None:
-    print(printable(text), flush=True)
+    _write(text, sys.stdout)
 
 
 def notice(text: str) -> None:
+    _write(text, sys.stderr)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    if not sys.stderr.isatty():
+        print(printable(text) + "\n", end="", file=stream, flush=True)
+        return
     from tqdm import tqdm
 
-    tqdm.write(printable(text), file=sys.stderr)  # keeps clear of a progress bar
+    tqdm.write(printable(text), file=stream)  # keeps clear of a progress bar
+    stream.flush()
 
 
 def print_json(value: object) -> None:
@@ -47,27 +56,34 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns:
 class ProgressBar:
     """A Progress callback that draws one bar for each task in turn. Use it in a `with` block."""
 
+    _LOG_INTERVAL = 5.0  # seconds between lines, where standard error is no terminal
+
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
-        self._task = ""
+        self._task, self._first, self._started, self._logged = "", 0, 0.0, 0.0
 
     def __call__(self, task: str, done: int, total: int) -> None:
-        from tqdm import tqdm
-
-        if self._bar is None or task != self._task or done < self._bar.n:
+        now = monotonic()
+        if task != self._task:
             self.close()
-            self._task = task
-            # A log gets a line now and then, and none for work that is over at once.
-            pace = 0.1 if sys.stderr.isatty() else 5.0
-            self._bar = tqdm(desc=task, total=total, leave=False, delay=pace, mininterval=pace, unit_scale=total > 9999)
-        self._bar.update(done - self._bar.n)
+            self._task, self._first, self._started, self._logged = task, done, now, now
         if done >= total:
             self.close()
+        elif sys.stderr.isatty():
+            from tqdm import tqdm
+
+            if self._bar is None:
+                self._bar = tqdm(desc=task, total=total, initial=done, leave=False, delay=0.1, unit_scale=total > 9999)
+            self._bar.update(done - self._bar.n)
+        elif now - self._logged > self._LOG_INTERVAL and done > self._first:
+            self._logged = now
+            left = (now - self._started) * (total - done) / (done - self._first)
+            notice(f"{task}: {done}/{total}, about {left:.0f} s left")
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar = None
+        self._bar, self._task = None, ""
 
     def __enter__(self) -> Self:
         return self

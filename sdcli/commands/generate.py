@@ -21,7 +21,7 @@ from sdcli.commands.options import (
     spread,
 )
 from sdcli.commands.session import describe, open_engine, request_from
-from sdcli.errors import RequestError
+from sdcli.errors import FileError, RequestError
 from sdcli.pictures.record import Record
 from sdcli.request import Request
 
@@ -132,7 +132,9 @@ def _make(
 def _read_settings(source: Path, *, repaints: bool) -> Record:
     from sdcli.pictures.formats import read_record
 
-    record, unhonoured = read_record(source)
+    if (found := read_record(source)) is None:
+        raise FileError(f"{source} holds no settings from sdcli or webui. Editors and websites often strip them.")
+    record, unhonoured = found
     if unhonoured:
         notice(f"sdcli cannot honour these settings of {source}: {'; '.join(unhonoured[:40])}.")
     if "strength" in record.settings and not repaints:

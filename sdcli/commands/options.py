@@ -39,12 +39,12 @@ def given(*groups: Any) -> dict[str, Any]:
     return {name: value for group in groups for name, value in vars(group).items() if value is not None}
 
 
-def _panel(title: str) -> Callable[..., Any]:
+def panel(title: str) -> Callable[..., Any]:
     return lambda help, *names, **more: Option(*names, help=help, rich_help_panel=title, **more)
 
 
-_model, _device, _prompt = _panel("Model"), _panel("Device"), _panel("Prompt")
-_sampling, _hires, _input, _output = _panel("Sampling"), _panel("Second pass"), _panel("Input"), _panel("Output")
+_model, _device, _prompt = panel("Model"), panel("Device"), panel("Prompt")
+_sampling, _hires, _input, _output = panel("Sampling"), panel("Second pass"), panel("Input"), panel("Output")
 
 Json = Annotated[bool, _output("Print one JSON object, and nothing else, on standard output.", "--json")]
 Width = Annotated[int | None, _sampling("64 to 8192. Default: the model's own size.", "--width", "-W")]

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from sdcli.commands.console import print_json, result, table
+from sdcli.commands.console import notice, print_json, result, table
 from sdcli.commands.options import (
     DeviceOptions,
     FolderOptions,
@@ -33,12 +33,14 @@ def plan(
 ) -> None:
     """Show each layer's method, estimated time and memory, without running it."""
     request = request_from(given(settings, hires, inputs))
+    from sdcli.engine.devices import open_planner
     from sdcli.engine.report import MIB, memory_in_mib
 
-    engine = open_engine(model, device, folders, default_model="seeded:sd1", plan_only=True)
-    planned = engine.plan(request)
+    planner = open_planner(**vars(device), notify=notice)
+    engine = open_engine(model, DeviceOptions("cpu"), folders, default_model="seeded:sd1")  # only for its graphs
+    planned = planner.plan(engine.stages(request))
     if not json:
-        result(_describe(planned, engine.backend.name))
+        result(_describe(planned, planner.name))
         return
     layers = [
         {key: getattr(layer, key) for key in ("stage", "name", "method", "detail", "estimate_ms")}
@@ -46,7 +48,7 @@ def plan(
         for layer in planned.layers
     ]
     memory, concessions = memory_in_mib(planned.memory), list(planned.concessions)
-    print_json({"device": engine.backend.name, "layers": layers, "memory": memory, "concessions": concessions})
+    print_json({"device": planner.name, "layers": layers, "memory": memory, "concessions": concessions})
 
 
 def _describe(planned: "Plan", device: str) -> str:

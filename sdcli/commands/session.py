@@ -19,12 +19,11 @@ def open_engine(
     folders: FolderOptions | None = None,
     *,
     default_model: str | None = None,
-    plan_only: bool = False,
 ) -> "Engine":
     from sdcli import load
 
     options: dict[str, Any] = {"model": default_model} | given(model, device, folders or FolderOptions())
-    engine = load(**options, notify=lru_cache(notice), plan_only=plan_only)  # each notice is given once
+    engine = load(**options, notify=lru_cache(notice))  # each notice is given once
     notice(f"{engine.model.name}: {engine.model.settings.describe()}")
     return engine
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sdcli.errors import RequestError
 from sdcli.kernels import devices
-from sdcli.kernels.backend import Backend
+from sdcli.kernels.backend import Backend, Planner
 from sdcli.kernels.errors import DeviceError
 
 
@@ -20,25 +20,29 @@ def check_device(device: str, arch: str | None, max_vram: float | None) -> None:
         raise RequestError(f"--max-vram must be a number of GiB above 0, not {max_vram:g}.")
 
 
-def open_device(
-    device: str = "auto",
-    arch: str | None = None,
-    max_vram: float | None = None,
-    *,
-    notify: Callable[[str], None],
-    plan_only: bool = False,
-) -> Backend:
-    """`max_vram` is in GiB. With `plan_only`, a typical card of `arch` stands in for a missing GPU."""
+def open_device(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> Backend:
+    """`max_vram` is in GiB."""
     check_device(device, arch, max_vram)
     if device == "cpu":
         return devices.open_cpu()
-    max_bytes = None if max_vram is None else int(max_vram * 2**30)
     try:
-        return devices.open_cuda(int(device.partition(":")[2] or 0), arch, max_bytes)
+        return devices.open_cuda(int(device.partition(":")[2] or 0), arch, _in_bytes(max_vram))
     except DeviceError as error:
-        if plan_only and arch is not None:
-            return devices.imagine_cuda(arch, max_bytes)
         if device != "auto" or arch is not None:
             raise
         notify(f"Using the CPU: {error}")
         return devices.open_cpu()
+
+
+def open_planner(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> Planner:
+    """The same device or, if that GPU is missing, a typical card of `arch`."""
+    try:
+        return open_device(device, arch, max_vram, notify=notify)
+    except DeviceError:
+        if arch is None:
+            raise
+        return devices.imagine_cuda(arch, _in_bytes(max_vram))
+
+
+def _in_bytes(gib: float | None) -> int | None:
+    return None if gib is None else int(gib * 2**30)

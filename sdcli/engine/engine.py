@@ -8,7 +8,7 @@ from pathlib import Path
 from sdcli.engine.job import Job, settle
 from sdcli.engine.picture import PendingSource, Picture
 from sdcli.engine.pipeline import Pipeline
-from sdcli.engine.report import Report
+from sdcli.engine.report import Report, memory_in_mib
 from sdcli.engine.stages import Networks
 from sdcli.kernels.backend import Backend, Plan, Program, Progress, Stage
 from sdcli.models.model import Model
@@ -31,7 +31,7 @@ class Result:
 @dataclass(frozen=True)
 class _Resident:
     stages: Mapping[str, Stage]
-    plan: Plan
+    needs: Report  # the plan's memory and concessions
     programs: Mapping[str, Program]
 
 
@@ -133,8 +133,9 @@ class Engine:
                 self.backend.synchronize()
             report.timings["load_s"] -= loaded.compile_s
             report.timings["compile_s"] += loaded.compile_s
-            self._resident = _Resident(stages, plan, loaded.programs)
-        report.include(self._resident.plan)
+            needs = Report(memory=memory_in_mib(plan.memory), concessions=list(plan.concessions))
+            self._resident = _Resident(stages, needs, loaded.programs)
+        report.add(self._resident.needs)
         return self._resident.programs
 
     def _sources(self, job: Job, loras: tuple[LoraUse, ...]) -> list[PendingSource]:

@@ -31,7 +31,6 @@ def load(
     arch: str | None = None,
     max_vram: float | None = None,
     notify: Callable[[str], None] = _log.warning,
-    plan_only: bool = False,
 ) -> "Engine":
     """The arguments are the command line's options. Weights go to the device with the first request."""
     check_device(device, arch, max_vram)
@@ -40,12 +39,11 @@ def load(
     loras = Library("LoRA", "--lora-model-dir", Path(lora_model_dir))
     embeddings = Library("embedding", "--embd-dir", None if embd_dir is None else Path(embd_dir))
     opener = ThreadPoolExecutor(1)
-    backend = opener.submit(open_device, device, arch, max_vram, notify=notify, plan_only=plan_only)
+    backend = opener.submit(open_device, device, arch, max_vram, notify=notify)
     opener.shutdown(wait=False)
 
     # Creating a CUDA context takes long enough to hide these imports, the model's header and the first graphs.
     from sdcli.engine.engine import Engine
-    from sdcli.kernels.devices import open_cpu
     from sdcli.models.load import DEFAULT_MODEL, load_model
 
     loaded = load_model(
@@ -54,7 +52,7 @@ def load(
         diffusion_model=None if diffusion_model is None else os.fspath(diffusion_model),
         weight_type=type,
         prediction=prediction,
-        probe_on=open_cpu if plan_only else backend.result,
+        probe_on=backend.result,
     )
     options = {name: value for name, value in {"prediction": prediction, "type": type}.items() if value is not None}
     return Engine(loaded, backend.result, loras=loras, embeddings=embeddings, model_options=options, notify=notify)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from sdcli.kernels.backend import Memory, Plan
+from sdcli.kernels.backend import Memory
 
 MIB = 2**20
 _TIMED = ("load", "compile", "text", "encode", "sampling", "decode", "total")
@@ -44,6 +44,10 @@ class Report:
         finally:
             self.timings[f"{name}_s"] += perf_counter() - start
 
-    def include(self, plan: Plan) -> None:
-        self.memory = {name: max(size, self.memory[name]) for name, size in memory_in_mib(plan.memory).items()}
-        self.concessions = [*dict.fromkeys([*self.concessions, *plan.concessions])]
+    def add(self, other: "Report") -> None:
+        self.device = other.device or self.device
+        self.steps += other.steps
+        for name, seconds in other.timings.items():
+            self.timings[name] += seconds
+        self.memory = {name: max(size, self.memory[name]) for name, size in other.memory.items()}
+        self.concessions = [*dict.fromkeys([*self.concessions, *other.concessions])]

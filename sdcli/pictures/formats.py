@@ -72,11 +72,7 @@ def _after(prefix: bytes, value: object, encoding: str = "utf-8") -> str:
     return ""
 
 
-def read_record(path: Path) -> tuple[Record, list[str]]:
+def read_record(path: Path) -> tuple[Record, list[str]] | None:
     """How a picture was made, and its settings that sdcli cannot honour."""
     text, ours = read_texts(path)
-    if ours:
-        return Record.from_json(ours), []
-    if found := parameters.read(text):
-        return found
-    raise FileError(f"{path} holds no settings from sdcli or webui. Editors and websites often strip them.")
+    return (Record.from_json(ours), []) if ours else parameters.read(text)

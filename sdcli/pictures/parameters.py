@@ -43,7 +43,9 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     yield "CFG scale", settings["cfg_scale"]
     yield "Seed", settings["seed"]
     yield "Size", f"{settings['width']}x{settings['height']}"
-    for role, name, digest in record.sources:
+    # Some readers split at every comma and colon, quoted or not.
+    sources = [(role, re.sub("[,:]+", "-", name), digest) for role, name, digest in record.sources]
+    for role, name, digest in sources:
         if role in _SINGLE_FILES:
             yield f"{_SINGLE_FILES[role]} hash", digest
             yield _SINGLE_FILES[role], name
@@ -60,8 +62,7 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
         yield "Hires upscaler", "Latent"
     yield "CFG Rescale", settings["cfg_rescale"] or None
     for listed, key in _LISTED_FILES.items():
-        files = [(re.sub("[,:]", "", name), digest) for role, name, digest in record.sources if role == listed]
-        yield key, ", ".join(f"{name}: {digest}" for name, digest in files)
+        yield key, ", ".join(f"{name}: {digest}" for role, name, digest in sources if role == listed)
     yield "Emphasis", "No norm" if settings["emphasis"] == "no_norm" else None
     yield "Version", f"sdcli {__version__}"
 

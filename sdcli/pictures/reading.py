@@ -15,6 +15,10 @@ from sdcli.request import MAX_SIDE
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 
 
+def is_picture(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in _FORMATS
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""

@@ -53,7 +53,7 @@ class NoiseLevels:
             "simple": 999 - 1000 * index // steps,
             "lcm": 999 - 20 * (50 * index // steps),
         }
-        return np.interp(timesteps[name], _TIMESTEPS, self._logs)
+        return np.asarray(np.interp(timesteps[name], _TIMESTEPS, self._logs))
 
     def for_run(self, sampler: str, scheduler: str, steps: int, strength: float = 1.0) -> list[float]:
         """webui's sigmas for a run. Below full strength it is the end of the schedule, and at least one step."""

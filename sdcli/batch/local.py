@@ -1,0 +1,35 @@
+"""Doing tasks on one engine."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from sdcli.batch.tasks import Failure, Task
+from sdcli.engine.engine import Engine
+from sdcli.engine.report import Report
+from sdcli.kernels.backend import Progress
+from sdcli.kernels.errors import Error
+
+
+@dataclass(frozen=True)
+class Made:
+    task: Task
+    encode: Callable[[], bytes]  # left for another thread to call
+    report: Report
+
+
+def make(engine: Engine, task: Task, *, metadata: bool, progress: Progress | None = None) -> Made | Failure:
+    try:
+        result = engine.generate(task.request, progress)
+    except Error as error:
+        return Failure(task.line, str(error))
+    return Made(task, partial(result.pictures[0].encode, Path(task.file).suffix, metadata=metadata), result.report)
+
+
+def make_all(
+    engine: Engine, tasks: Sequence[Task], *, metadata: bool, progress: Progress
+) -> Generator[Made | Failure, None, None]:
+    """`progress` follows the first task, which includes the loading."""
+    for task in tasks:
+        yield make(engine, task, metadata=metadata, progress=progress if task is tasks[0] else None)

@@ -1,0 +1,64 @@
+"""One run of a batch: what is left to do, and what became of it."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from sdcli.batch.local import Made
+from sdcli.batch.manifest import Manifest
+from sdcli.batch.tasks import Failure, Task
+from sdcli.engine.report import Report
+from sdcli.errors import FileError
+from sdcli.files import NameTaken
+from sdcli.pictures.saving import Writer
+
+
+class Run:
+    def __init__(
+        self,
+        manifest: Manifest,
+        expanded: Iterable[Task | Failure],
+        *,
+        on_picture: Callable[[Task, Path], None],
+        on_failure: Callable[[Failure], None],
+    ) -> None:
+        self._manifest, self._on_picture, self._on_failure = manifest, on_picture, on_failure
+        self.failures: dict[int, Failure] = {}  # the first of each line
+        self.tasks: list[Task] = []
+
+        items = list(expanded)
+        wanted = [item for item in items if isinstance(item, Task)]
+        missing = manifest.missing(wanted)
+        self.skipped = len(wanted) - len(missing)
+        manifest.tidy(missing)
+        for item in items:
+            if isinstance(item, Failure):
+                self._fail(item)
+        for task in missing:
+            try:
+                manifest.check(task)
+                self.tasks.append(task)
+            except FileError as error:
+                self._fail(Failure(task.line, str(error)))
+
+    def collect(self, outcomes: Iterable[Made | Failure], report: Report, progress: Callable[[int], None]) -> None:
+        """Stores pictures on other threads while `outcomes` makes the next. A full disk ends the run."""
+        with Writer() as writer:
+            for done, outcome in enumerate(outcomes, 1):
+                if isinstance(outcome, Failure):
+                    self._fail(outcome)
+                else:
+                    report.add(outcome.report)
+                    writer.submit(outcome.encode, partial(self._store, outcome))
+                progress(done)
+
+    def _store(self, made: Made, data: bytes) -> None:
+        seconds = sum(made.report.timings[f"{stage}_s"] for stage in ("text", "encode", "sampling", "decode"))
+        try:
+            self._on_picture(made.task, self._manifest.store(made.task, data, seconds))
+        except NameTaken as error:
+            self._fail(Failure(made.task.line, str(error)))
+
+    def _fail(self, failure: Failure) -> None:
+        if self.failures.setdefault(failure.line, failure) is failure:
+            self._on_failure(failure)

@@ -1,0 +1,110 @@
+"""batch."""
+
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Exit
+
+from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.options import (
+    DeviceOptions,
+    FolderOptions,
+    HiresOptions,
+    InputOptions,
+    Json,
+    ModelOptions,
+    NoMetadata,
+    Overwrite,
+    RequestOptions,
+    given,
+    panel,
+    spread,
+)
+from sdcli.commands.session import describe, open_engine
+from sdcli.errors import RequestError
+from sdcli.request import Request
+
+if TYPE_CHECKING:
+    from sdcli.batch.tasks import Task
+
+_output, _cluster = panel("Output"), panel("Cluster")
+
+
+@spread
+def batch(
+    file: Annotated[str, Argument(help="One prompt a line, or JSON Lines. - is standard input.", metavar="FILE")],
+    output: Annotated[Path, _output("The folder for pictures and manifest.", "--output", "-o", metavar="FOLDER")],
+    settings: RequestOptions,
+    folders: FolderOptions,
+    hires: HiresOptions,
+    inputs: InputOptions,
+    model: ModelOptions,
+    device: DeviceOptions,
+    format: Annotated[Literal["png", "jpg", "webp"], _output("For jobs that name no file.")] = "png",
+    overwrite: Overwrite = False,
+    no_metadata: NoMetadata = False,
+    json: Json = False,
+    ray: Annotated[str | None, _cluster("Run on this Ray cluster. local starts one here.", metavar="ADDRESS")] = None,
+    workers: Annotated[int | None, _cluster("Default: one for each GPU, or two for each machine.", min=1)] = None,
+) -> None:
+    """Run many jobs on one load of the model. Options are the jobs' defaults. Run it again to do what is missing."""
+    started = perf_counter()
+    from sdcli import Report
+    from sdcli.batch import local
+    from sdcli.batch.jobs import read_jobs
+    from sdcli.batch.manifest import Manifest, sole_batch_in
+    from sdcli.batch.run import Run
+    from sdcli.batch.tasks import expand
+    from sdcli.engine.devices import check_device
+
+    check_device(**vars(device))
+    if ray is not None:
+        from sdcli.batch import cluster
+
+        cluster.check_ray(device.device)
+    elif workers is not None:
+        raise RequestError("--workers has no effect without --ray.")
+    extension, metadata = f".{format}", not no_metadata
+    lines = read_jobs(file, Request(**given(settings, hires, inputs)), extension=extension, metadata=metadata)
+
+    report = Report()
+    images: list[dict[str, Any]] = []
+
+    def announce(task: "Task", path: Path) -> None:
+        images.append({"path": str(path), "seed": task.request.seed, "line": task.line})
+        if not json:
+            result(f"{path}  seed {task.request.seed}")
+
+    with sole_batch_in(output), ProgressBar() as bar:
+        manifest = Manifest(output, overwrite=overwrite)
+        with report.timing("load"):  # under Ray, this engine only reads headers and finds files
+            engine = open_engine(model, device if ray is None else DeviceOptions("cpu"), folders)
+        shared = ascii((engine.model.name, model.prediction, model.type, metadata))
+        run = Run(
+            manifest,
+            expand(lines, engine.files, run=shared, salt=manifest.salt, extension=extension),
+            on_picture=announce,
+            on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
+        )
+        if ray is None or not run.tasks:
+            outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
+        else:
+            options, notify = given(model, device, folders), lru_cache(notice)
+            outcomes = cluster.make_all(ray, run.tasks, options, workers=workers, metadata=metadata, notify=notify)
+        with closing(outcomes):
+            run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))
+
+    report.timings["total_s"] = perf_counter() - started
+    failed = sorted(run.failures)
+    if json:
+        failures = [vars(run.failures[line]) for line in failed]
+        print_json({"images": images, "failed": failures, "skipped": run.skipped} | vars(report))
+    elif images:
+        result(describe(report))
+    listed = f" (line {', '.join(map(str, failed[:20]))})" if failed else ""
+    notice(f"{len(images)} made, {run.skipped} done before, {len(failed)} failed{listed}.")
+    if failed:
+        raise Exit(1)

@@ -1,0 +1,211 @@
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdcli import Request
+from sdcli.batch.cluster import ClusterError, _actors
+from sdcli.batch.jobs import read_jobs
+from sdcli.batch.manifest import Manifest, sole_batch_in
+from sdcli.batch.tasks import expand
+from sdcli.errors import FileError
+from tests.sdcli.references.cases import input_picture
+from tests.sdcli.support import QUICK, SDCLI, files, same_pixels, save_lora
+
+BATCH = ["batch", "jobs.jsonl", "-o", "out", *QUICK, "--device", "cpu"]
+
+
+def write_jobs(*jobs):
+    Path("jobs.jsonl").write_text("".join(json.dumps({"prompt": "a fox"} | job) + "\n" for job in jobs))
+
+
+def manifest():
+    return [json.loads(line) for line in Path("out/manifest.jsonl").read_text().splitlines()]
+
+
+def assert_each_done_once(count):
+    entries = manifest()
+    assert sorted(entry["line"] for entry in entries) == list(range(1, count + 1))
+    assert files("out") == sorted(["manifest.jsonl", *(entry["file"] for entry in entries)])
+
+
+@pytest.mark.parametrize("first", ["{a} 猫\u2028fox", '{"prompt": "{a} 猫\u2028fox", "seed": null}'])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "  \t\n"])
+def test_ways_of_saving_change_nothing(first, ending, monkeypatch):
+    data = f"\ufeff{ending}{first}{ending}{ending}{first}".encode()
+    Path("jobs.txt").write_bytes(data)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    want = Request(prompt="{a} 猫\u2028fox", seed=3)
+    for source in ("jobs.txt", "-"):
+        assert [(line.number, line.request) for line in read_jobs(source, Request(seed=3))] == [(2, want), (4, want)]
+
+
+WRONG = {
+    '{"promt": "a"}': "Did you mean prompt",
+    '{"prompt": "a", "steps": "many"}': "steps must be",
+    '{"prompt": "a", "prompt": "b"}': "twice",
+    '{"prompt": "a", "model": "b"}': "command line",
+    '{"prompt": "[a|b]"}': "not supported",
+    '{"seed": 1}': "no prompt",
+    '{"prompt": "a",': "not JSON",
+    '["a"]': "one object",
+    "[" * 100_000: "not JSON",
+    '{"prompt": "a", "output": "../a.png"}': "inside the output folder",
+    '{"prompt": "a", "output": "/a.png"}': "inside the output folder",
+    '{"prompt": "a", "output": "manifest.jsonl"}': "Cannot write .jsonl",
+}
+
+
+@pytest.mark.parametrize("line", WRONG, ids=lambda line: line[:40])
+def test_one_wrong_line_stops_everything(cli, line):
+    Path("jobs.jsonl").write_text(f'{{"prompt": "a fox"}}\n\n{line}\n')
+    run = cli(*BATCH)
+    assert (run.status, os.listdir()) == (1, ["jobs.jsonl"]) and re.search(f"line 3: .*{WRONG[line]}", run.err)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_other_encodings_are_named(encoding):
+    Path("jobs.txt").write_text("a café" if encoding == "cp1252" else "a fox", encoding)
+    with pytest.raises(FileError, match="not UTF-8"):
+        read_jobs("jobs.txt", Request())
+
+
+VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=2)
+
+
+@given(st.dictionaries(st.sampled_from([*vars(Request()), "output"]), VALUES, max_size=2))
+def test_any_job_is_read_or_refused_by_line(job):
+    write_jobs(job)
+    try:
+        assert len(read_jobs("jobs.jsonl", Request())) == 1
+    except FileError as error:
+        assert "line 1" in str(error)
+
+
+def test_jobs_give_the_pixels_that_they_give_alone(cli):
+    save_lora("ink.safetensors")
+    input_picture().save("in.png")
+    jobs = [{}, {"prompt": "a fox<lora:ink>"}, {}, {"init_img": "absent.png"}, {"prompt": "<lora:absent>"}]
+    write_jobs(*jobs, {"init_img": "in.png", "width": 72, "sampler": "heun", "seed": 8, "output": "sub/a.png"})
+    run = cli(*BATCH, "-s", 3, "--json")
+    assert run.status == 1 and [failure["line"] for failure in run.json["failed"]] == [4, 5]
+    assert [(image["line"], image["seed"]) for image in run.json["images"]] == [(1, 3), (2, 3), (3, 3), (6, 8)]
+    before, changed, after, repainted = (image["path"] for image in run.json["images"])
+    cli("txt2img", *QUICK, "-p", "a fox<lora:ink>", "-s", 3, "-o", "a.png")
+    cli("img2img", *QUICK, "-p", "a fox", "-i", "in.png", "-W", 72, "--sampler", "heun", "-s", 8, "-o", "b.png")
+    assert same_pixels(before, after) and same_pixels(changed, "a.png") and not same_pixels(before, changed)
+    assert repainted == "out/sub/a.png" and same_pixels(repainted, "b.png")
+
+
+def test_rerun_does_what_is_missing_or_edited(cli):
+    def made(*options):
+        return [(image["line"], image["seed"]) for image in cli(*BATCH, "--json", *options).json["images"]]
+
+    save_lora("ink.safetensors")
+    write_jobs({"batch_count": 2}, {"prompt": "<lora:ink>"})
+    first = made()
+    assert first[1][1] == first[0][1] + 1 and made() == []
+
+    os.remove(Path("out", manifest()[1]["file"]))
+    with open("out/manifest.jsonl", "a") as cut_off:
+        cut_off.write('{"version": 1, "li')
+    assert made() == [first[1]] and len(manifest()) == 3
+
+    write_jobs({"prompt": "new"}, {"batch_count": 2}, {"prompt": "<lora:ink>"})
+    assert [line for line, _ in made()] == [1]
+    os.utime("ink.safetensors", (0, 0))
+    assert [line for line, _ in made()] == [3]
+    assert len(made("--steps", 2)) == 4 and len(files("out")) == 1 + 9
+
+
+def test_named_outputs_replace_nothing_unasked(cli):
+    write_jobs({"output": "a.png"}, {"output": "./A.png"})
+    assert "Lines 1 and 2 both write" in cli(*BATCH).err and files() == ["jobs.jsonl"]
+    for seed, options, status in [(1, [], 0), (2, [], 1), (2, ["--overwrite"], 0), (1, [], 1)]:
+        write_jobs({"output": "a.png", "seed": seed})
+        assert cli(*BATCH, *options).status == status
+    assert [entry["seed"] for entry in manifest()] == [2]
+
+    os.symlink("..", "out/link")
+    write_jobs({"output": "link/a.png"})
+    assert "out of the output folder" in cli(*BATCH).err and not Path("a.png").exists()
+
+
+def test_folder_in_use_or_with_a_strangers_manifest(cli):
+    write_jobs({})
+    with sole_batch_in(Path("out")):
+        assert "Another batch" in cli(*BATCH).err
+    os.mkdir("out")
+    shutil.copy("jobs.jsonl", "out/manifest.jsonl")
+    assert "not a manifest" in cli(*BATCH).err and manifest() == [{"prompt": "a fox"}]
+
+
+def test_stored_manifest_still_resumes():
+    os.mkdir("out")
+    shutil.copy(Path(__file__).with_name("stored") / "manifest-version-1.jsonl", "out/manifest.jsonl")
+    [entry] = manifest()
+    Path("out", entry["file"]).touch()
+    write_jobs({"steps": 4}, {"steps": 5})
+    stored, lines = Manifest(Path("out")), read_jobs("jobs.jsonl", Request())
+    tasks = list(expand(lines, lambda request: [], run="", salt=stored.salt, extension=".png"))
+    assert stored.missing(tasks) == tasks[1:] and tasks[0].request.seed == entry["seed"]
+
+
+@pytest.mark.parametrize("call", ["fsync", "link", "unlink"])
+def test_killed_while_storing(cli, call):
+    """The process dies after entering a picture, just before naming it, and just after."""
+    write_jobs({}, {}, {})
+    program = f"""
+import os, sys
+from sdcli.commands.app import main
+real = os.{call}
+def dying(*arguments):
+    if os.path.exists("out/manifest.jsonl") and open("out/manifest.jsonl").read().count("\\n") == 2:
+        os._exit(9)
+    real(*arguments)
+os.{call} = dying
+main(sys.argv[1:])
+"""
+    assert subprocess.run([sys.executable, "-c", program, *BATCH], capture_output=True, check=False).returncode == 9
+    seeds = [entry["seed"] for entry in manifest()]
+    assert cli(*BATCH, "--json").json["skipped"] == (2 if call == "unlink" else 1)
+    assert_each_done_once(3)
+    assert [entry["seed"] for entry in manifest()[:2]] == seeds
+
+
+def test_actors_for_a_cluster():
+    def nodes(*machines):
+        return [{"Alive": True, "Resources": {"CPU": cpus, "GPU": gpus}} for cpus, gpus in machines]
+
+    assert _actors(nodes((16, 4), (8, 0), (16, 2)), "auto", None) == (6, {"num_gpus": 1, "num_cpus": 0})
+    assert _actors(nodes((16, 4), (8, 0), (0, 0)), "cpu", None) == (4, {"num_gpus": 0, "num_cpus": 5})
+    with pytest.raises(ClusterError, match="0 GPUs"):
+        _actors(nodes((16, 0)), "cuda", None)
+
+
+def test_ray_finishes_after_a_worker_is_killed(cli, tmp_path):
+    pytest.importorskip("ray")
+    if psutil.cpu_count() < 2:
+        pytest.skip("two workers need two cores")
+    count = 14
+    write_jobs(*({"seed": seed} for seed in range(count)))
+    command, environment = [*SDCLI, *BATCH, "--ray", "local", "--workers", "2"], os.environ | {"HOME": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as driver:
+        driver.stdout.readline()
+        family = psutil.Process(driver.pid).children(recursive=True)
+        next(child for child in family if child.name().startswith("ray::Worker")).kill()
+        assert len(manifest()) < count
+        driver.stdout.read()
+    assert driver.returncode == 0
+    assert_each_done_once(count)
+    cli(*BATCH, "-o", "alone")
+    assert all(same_pixels(Path("out", entry["file"]), Path("alone", entry["file"])) for entry in manifest())

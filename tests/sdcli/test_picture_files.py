@@ -1,0 +1,131 @@
+import errno
+import os
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from sdcli.engine.pixels import to_image
+from sdcli.errors import FileError
+from sdcli.files import atomic_write
+from sdcli.pictures.reading import read_mask, read_picture
+from sdcli.pictures.saving import ContactSheet, Destination
+from tests.sdcli.support import files
+
+INPUTS = {
+    "transparent.png": (Image.new("RGBA", (2, 2), (9, 9, 9, 0)), (255, 255, 255)),
+    "half-transparent.png": (Image.new("LA", (2, 2), (0, 51)), (204, 204, 204)),
+    "palette.gif": (Image.new("RGB", (2, 2), (10, 20, 30)).quantize(), (10, 20, 30)),
+    "grey.jpg": (Image.new("L", (2, 2), 100), (100, 100, 100)),
+    "one-bit.bmp": (Image.new("1", (2, 2), 1), (255, 255, 255)),
+    "cmyk.tif": (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
+    "16-bits.png": (Image.new("I;16", (2, 2), 257 * 77), (77, 77, 77)),
+    "float.tif": (Image.new("F", (2, 2), 0.2), (51, 51, 51)),
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_input_modes(name):
+    image, colour = INPUTS[name]
+    image.save(name)
+    assert read_picture(Path(name)).getpixel((0, 0)) == colour
+
+
+def test_exif_rotation_is_applied_and_the_rest_dropped():
+    image, exif = Image.new("RGB", (3, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0))
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = 6, "private"
+    image.save("turned.png", exif=exif)
+    upright = read_picture(Path("turned.png"))
+    assert (upright.size, upright.getpixel((1, 0)), upright.info) == ((2, 3), (255, 0, 0), {})
+
+
+@pytest.mark.parametrize(("mode", "keep", "repaint"), [("L", 9, 240), ("RGBA", (255, 255, 255, 0), (0, 0, 0, 255))])
+def test_mask_of_another_size(mode, keep, repaint):
+    mask = Image.new(mode, (2, 1), keep)
+    mask.putpixel((1, 0), repaint)
+    mask.save("mask.png")
+    assert np.array(read_mask(Path("mask.png"), (4, 2))).tolist() == [[0, 0, 255, 255]] * 2
+
+
+@pytest.mark.parametrize("side", [8193, 100_000])
+def test_huge_picture_is_refused_by_its_header(side):
+    Image.new("L", (1, 1)).save("huge.png")
+    data = bytearray(Path("huge.png").read_bytes())
+    data[16:24] = struct.pack(">II", side, side)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    Path("huge.png").write_bytes(data)
+    with pytest.raises(FileError, match="limit"):
+        read_picture(Path("huge.png"))
+
+
+def test_cut_off_picture():
+    Image.effect_noise((64, 64), 50).save("cut.png")
+    os.truncate("cut.png", 500)
+    with pytest.raises(FileError, match=r"Cannot read the picture cut\.png"):
+        read_picture(Path("cut.png"))
+
+
+def test_rounding_to_the_nearest_byte_and_cropping():
+    levels = np.array([-9, 0.49, 0.51, 254.6, 300, 7], np.float32)
+    values = np.broadcast_to((levels / 127.5 - 1)[:, None], (1, 2, 6, 3))
+    assert np.array(to_image(values, (5, 1)))[..., 0].tolist() == [[0, 0, 1, 255, 255]]
+
+
+@pytest.mark.parametrize(
+    ("output", "several", "name"),
+    [
+        (".", False, "sdcli-00001.png"),
+        ("new/deep", False, "new/deep/sdcli-00001.png"),
+        ("v1.5/", False, "v1.5/sdcli-00001.png"),
+        ("new/a.JPG", False, "new/a.JPG"),
+        ("a.webp", True, "a-00001.webp"),
+    ],
+)
+def test_output_names(output, several, name):
+    destination = Destination(output, several=several)
+    destination.check()
+    assert os.listdir() == []
+    assert destination.write(b"") == Path(name) and files() == [name]
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_numbers_never_replace_a_picture(has_links, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EPERM, "no links on this disk")
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    Path("sdcli-00007.png").write_bytes(b"old")
+
+    def run(mark):
+        destination = Destination(".", several=True)
+        return {destination.write(data): data for data in (bytes([mark, index]) for index in range(10))}
+
+    with ThreadPoolExecutor(3) as pool:
+        written = {path: data for each in pool.map(run, range(3)) for path, data in each.items()}
+    assert files() == [f"sdcli-{number:05}.png" for number in range(7, 38)]
+    assert {path: path.read_bytes() for path in Path().iterdir()} == written | {Path("sdcli-00007.png"): b"old"}
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"), [(OSError(errno.ENOSPC, "full"), FileError), (KeyboardInterrupt(), KeyboardInterrupt)]
+)
+def test_failed_write_keeps_the_old_file(failure, raised):
+    Path("a").write_bytes(b"old")
+    with pytest.raises(raised), atomic_write(Path("a"), overwrite=True) as file:
+        file.write(b"half")
+        raise failure
+    assert files() == ["a"] and Path("a").read_bytes() == b"old"
+
+
+def test_contact_sheet_stays_small():
+    sheet = ContactSheet(5, 4096, 2048)
+    for level in range(5):
+        sheet.add(Image.new("RGB", (16, 8), (level, 0, 0)))
+    assert sheet.image.size == (4095, 1364)
+    assert np.array(sheet.image)[::682, ::1365, 0].tolist() == [[0, 1, 2], [3, 4, 255]]
