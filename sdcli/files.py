@@ -15,6 +15,11 @@ class NameTaken(FileError):
         super().__init__(f"{path} exists already. Choose another name, or pass --overwrite.")
 
 
+def name_as_text(name: str) -> str:
+    """A file's name as UTF-8 would read it. Under other locales Python escapes the bytes that it cannot decode."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 @contextmanager
 def failing_as(action: str, path: Path | str) -> Iterator[None]:
     try:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import socket
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
 
 _CALLS_AT_ONCE = 3  # on an actor: one picture is drawn while others are encoded and sent
+_CONNECT_SECONDS = 10
 _CPU_ACTORS = 2  # on a machine. Each holds its own copy of the weights
 
 
@@ -118,6 +121,8 @@ def _connected(address: str) -> Iterator[Any]:
     import ray
 
     try:
+        if head := re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address):
+            socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()  # Ray would retry for minutes
         # With the dashboard off Ray still starts its server, which asks cloud metadata addresses where it runs.
         with mock.patch("ray._private.node.Node.start_api_server"):
             settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}

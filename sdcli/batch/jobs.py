@@ -1,6 +1,7 @@
 """Job files: one prompt a line, or JSON Lines."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -92,6 +93,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _job(number: int, written: Mapping[str, Any], defaults: Request) -> Line:
     values = {key: value for key, value in written.items() if value is not None}
+    for key in ("init_img", "mask", "output"):
+        if isinstance(name := values.get(key), str):
+            values[key] = os.fsdecode(name.encode(errors="replace"))  # the same bytes under any locale
     output = values.pop("output", None)
     if shared := next((key for key in _WHOLE_RUN if key in values), None):
         raise RequestError(f"{shared} is the same for all jobs. Give it on the command line.")
@@ -102,7 +106,7 @@ def _job(number: int, written: Mapping[str, Any], defaults: Request) -> Line:
 
 
 def _name_inside(output: object) -> str:
-    if isinstance(output, str) and output.isprintable():
+    if isinstance(output, str) and not re.search(r"[\x00-\x1f]", output):
         path = PureWindowsPath(output)  # which knows both kinds of separator, and drives
         if path.suffix and not path.anchor and ".." not in path.parts:
             return path.as_posix()

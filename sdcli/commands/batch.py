@@ -1,6 +1,7 @@
-"""batch."""
+"""`sdcli batch`."""
 
-from contextlib import closing
+import sys
+from contextlib import closing, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit
 
-from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.console import ProgressBar, notice, print_json, result, write
 from sdcli.commands.options import (
     DeviceOptions,
     FolderOptions,
@@ -50,7 +51,10 @@ def batch(
     ray: Annotated[str | None, _cluster("Run on this Ray cluster. local starts one here.", metavar="ADDRESS")] = None,
     workers: Annotated[int | None, _cluster("Default: one for each GPU, or two for each machine.", min=1)] = None,
 ) -> None:
-    """Run many jobs on one load of the model. Options are the jobs' defaults. Run it again to do what is missing."""
+    """Run many jobs on one load of the model.
+
+    Options are the jobs' defaults. Run the same command again to do only what is missing.
+    """
     started = perf_counter()
     from sdcli import Report
     from sdcli.batch import local
@@ -70,13 +74,13 @@ def batch(
     extension, metadata = f".{format}", not no_metadata
     lines = read_jobs(file, Request(**given(settings, hires, inputs)), extension=extension, metadata=metadata)
 
-    report = Report()
+    report, stdout = Report(), sys.stdout
     images: list[dict[str, Any]] = []
 
     def announce(task: "Task", path: Path) -> None:
         images.append({"path": str(path), "seed": task.request.seed, "line": task.line})
         if not json:
-            result(f"{path}  seed {task.request.seed}")
+            write(f"{path}  seed {task.request.seed}", stdout)
 
     with sole_batch_in(output), ProgressBar() as bar:
         manifest = Manifest(output, overwrite=overwrite)
@@ -94,7 +98,7 @@ def batch(
         else:
             options, notify = given(model, device, folders), lru_cache(notice)
             outcomes = cluster.make_all(ray, run.tasks, options, workers=workers, metadata=metadata, notify=notify)
-        with closing(outcomes):
+        with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))
 
     report.timings["total_s"] = perf_counter() - started

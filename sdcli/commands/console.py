@@ -19,14 +19,14 @@ def printable(text: str) -> str:
 
 
 def result(text: str) -> None:
-    _write(text, sys.stdout)
+    write(text, sys.stdout)
 
 
 def notice(text: str) -> None:
-    _write(text, sys.stderr)
+    write(text, sys.stderr)
 
 
-def _write(text: str, stream: TextIO) -> None:
+def write(text: str, stream: TextIO) -> None:
     if not sys.stderr.isatty():
         print(printable(text) + "\n", end="", file=stream, flush=True)
         return

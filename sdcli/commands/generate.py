@@ -1,4 +1,4 @@
-"""txt2img and img2img."""
+"""`sdcli txt2img` and `sdcli img2img`."""
 
 from collections.abc import Mapping
 from dataclasses import replace

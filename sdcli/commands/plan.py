@@ -1,4 +1,4 @@
-"""plan."""
+"""`sdcli plan`."""
 
 from collections import Counter
 from typing import TYPE_CHECKING

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from sdcli.errors import RequestError
 from sdcli.kernels import devices
-from sdcli.kernels.backend import Backend, Planner
 from sdcli.kernels.errors import DeviceError
+
+if TYPE_CHECKING:
+    from sdcli.kernels.backend import Backend, Planner
 
 
 def check_device(device: str, arch: str | None, max_vram: float | None) -> None:
@@ -20,7 +23,7 @@ def check_device(device: str, arch: str | None, max_vram: float | None) -> None:
         raise RequestError(f"--max-vram must be a number of GiB above 0, not {max_vram:g}.")
 
 
-def open_device(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> Backend:
+def open_device(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> "Backend":
     """`max_vram` is in GiB."""
     check_device(device, arch, max_vram)
     if device == "cpu":
@@ -34,7 +37,7 @@ def open_device(device: str, arch: str | None, max_vram: float | None, *, notify
         return devices.open_cpu()
 
 
-def open_planner(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> Planner:
+def open_planner(device: str, arch: str | None, max_vram: float | None, *, notify: Callable[[str], None]) -> "Planner":
     """The same device or, if that GPU is missing, a typical card of `arch`."""
     try:
         return open_device(device, arch, max_vram, notify=notify)

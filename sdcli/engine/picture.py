@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from sdcli.files import atomic_write
+from sdcli.files import atomic_write, name_as_text
 from sdcli.pictures import formats
 from sdcli.pictures.record import UNRECORDED, Record, Source
 from sdcli.request import Request
@@ -21,8 +21,7 @@ class PendingSource(NamedTuple):
     hash: Future[str] | None
 
     def resolved(self) -> Source:
-        name = self.name.encode(errors="surrogateescape").decode(errors="replace")  # file names may be any bytes
-        return Source(self.role, name, self.hash.result() if self.hash else "")
+        return Source(self.role, name_as_text(self.name), self.hash.result() if self.hash else "")
 
 
 @dataclass(frozen=True)

@@ -4,26 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import TYPE_CHECKING
 
-from sdcli.kernels.backend import Memory
+if TYPE_CHECKING:
+    from sdcli.kernels.backend import Memory
 
 MIB = 2**20
 _TIMED = ("load", "compile", "text", "encode", "sampling", "decode", "total")
+_STAGES = {
+    "text": ["text"],
+    "encode": ["encode", "hires_encode"],
+    "sampling": ["sampling", "hires"],
+    "decode": ["decode"],
+}
+_SIZED = ("weights", *_STAGES, "peak", "host")
 
 
-def memory_in_mib(memory: Memory) -> dict[str, float]:
+def memory_in_mib(memory: "Memory") -> dict[str, float]:
     """A second pass counts with the first."""
-    stages = {
-        f"{kind}_mib": max(memory.stages.get(name, 0) for name in names)
-        for kind, names in {
-            "text": ["text"],
-            "encode": ["encode", "hires_encode"],
-            "sampling": ["sampling", "hires"],
-            "decode": ["decode"],
-        }.items()
-    }
-    sizes = {"weights_mib": memory.weights, **stages, "peak_mib": memory.peak, "host_mib": memory.host}
-    return {name: round(size / MIB, 2) for name, size in sizes.items()}
+    stages = [max(memory.stages.get(name, 0) for name in names) for names in _STAGES.values()]
+    sizes = memory.weights, *stages, memory.peak, memory.host
+    return {f"{name}_mib": round(size / MIB, 2) for name, size in zip(_SIZED, sizes, strict=True)}
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Report:
     device: str = ""
     steps: int = 0
     timings: dict[str, float] = field(default_factory=lambda: {f"{name}_s": 0.0 for name in _TIMED})
-    memory: dict[str, float] = field(default_factory=lambda: memory_in_mib(Memory(0, {}, 0)))
+    memory: dict[str, float] = field(default_factory=lambda: {f"{name}_mib": 0.0 for name in _SIZED})
     concessions: list[str] = field(default_factory=list)  # what was given up to fit the device's memory
 
     @contextmanager

@@ -1,12 +1,12 @@
 """Input pictures and masks, as cameras and editors save them."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sdcli.errors import FileError
@@ -32,7 +32,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise too_large from None
     except UnidentifiedImageError:
         raise FileError(f"{path} is not a picture that sdcli reads ({', '.join(_FORMATS)}).") from None
-    except (OSError, ValueError, SyntaxError) as error:  # Pillow raises all three for damaged files
+    except (OSError, ValueError, SyntaxError, RuntimeError, struct.error) as error:  # all mean a damaged file
         raise FileError(f"Cannot read the picture {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
@@ -60,8 +60,8 @@ def read_mask(path: Path, size: tuple[int, int]) -> Image.Image:
 def _upright_rgba(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 instead of scaling them
-        levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 255 / 65535)
-        image = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+        scale = 255 if image.mode == "F" else 255 / 65535
+        image = image.convert("F").point(lambda level: level * scale + 0.5).convert("L")
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 

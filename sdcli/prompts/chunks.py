@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sdcli.errors import RequestError
+from sdcli.files import name_as_text
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
 from sdcli.prompts.library import Library
@@ -97,7 +98,7 @@ class PromptReader:
     @cached_property
     def _names(self) -> dict[int, list[tuple[list[int], str]]]:
         """Embeddings by the first token of their names, longest first."""
-        spelled = [(tokenize(path.stem), path.stem) for path in self._library.files()]
+        spelled = [(tokenize(name_as_text(path.stem)), path.stem) for path in self._library.files()]
         names = defaultdict(list)
         for spelling, name in sorted(spelled, key=lambda pair: -len(pair[0])):
             if spelling:

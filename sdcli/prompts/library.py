@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sdcli.errors import FileError, suggestion
+from sdcli.files import name_as_text
 
 _EXTENSIONS = (".safetensors", ".gguf", ".pt", ".ckpt", ".bin")  # the first wins where files share a name
 _DEPTH = 5
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+    return unicodedata.normalize("NFC", name_as_text(name)).replace("\\", "/").casefold()
 
 
 class Library:

@@ -1,8 +1,9 @@
 """webui's prompt syntax: (emphasis), [de-emphasis], escapes, BREAK and <lora:name:weight>. Parsing takes linear time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -35,11 +36,12 @@ class LoraTag(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    sections: list[list[Run]]  # BREAK stands between them
-    loras: list[LoraTag]
-    notices: list[str]
+    sections: Sequence[Sequence[Run]]  # BREAK stands between them
+    loras: Sequence[LoraTag]
+    notices: Sequence[str]
 
 
+@lru_cache(8)
 def parse(text: str) -> Prompt:
     loras = [_lora_tag(tag) for tag in _TAG.finditer(text)]
     text = _TAG.sub("", text)

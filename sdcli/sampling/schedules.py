@@ -35,8 +35,7 @@ class NoiseLevels:
 
     def schedule(self, name: str, steps: int) -> list[float]:
         """Falling sigmas, then zero. A schedule with fewer levels than `steps` gives each of them once."""
-        logs = self._schedule_logs(name, steps)
-        return [*np.exp(np.unique(logs)[::-1]).tolist(), 0.0]
+        return [*dict.fromkeys(np.exp(self._schedule_logs(name, steps)).tolist()), 0.0]
 
     def _schedule_logs(self, name: str, steps: int) -> Doubles:
         highest, lowest, index = self._logs[-1], self._logs[0], np.arange(steps)

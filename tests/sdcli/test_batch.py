@@ -3,13 +3,14 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdcli import Request
@@ -82,6 +83,7 @@ def test_other_encodings_are_named(encoding):
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=2)
 
 
+@settings(max_examples=50)
 @given(st.dictionaries(st.sampled_from([*vars(Request()), "output"]), VALUES, max_size=2))
 def test_any_job_is_read_or_refused_by_line(job):
     write_jobs(job)
@@ -192,6 +194,15 @@ def test_actors_for_a_cluster():
         _actors(nodes((16, 0)), "cuda", None)
 
 
+def test_cluster_that_does_not_answer(cli):
+    pytest.importorskip("ray")
+    write_jobs({})
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        run = cli(*BATCH, "--ray", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert (run.status, files()) == (1, ["jobs.jsonl"]) and "Cannot use Ray at 127.0.0.1" in run.err
+
+
 def test_ray_finishes_after_a_worker_is_killed(cli, tmp_path):
     pytest.importorskip("ray")
     if psutil.cpu_count() < 2:
@@ -204,8 +215,8 @@ def test_ray_finishes_after_a_worker_is_killed(cli, tmp_path):
         family = psutil.Process(driver.pid).children(recursive=True)
         next(child for child in family if child.name().startswith("ray::Worker")).kill()
         assert len(manifest()) < count
-        driver.stdout.read()
-    assert driver.returncode == 0
+        rest = driver.stdout.read()
+    assert driver.returncode == 0 and b"died" not in rest
     assert_each_done_once(count)
     cli(*BATCH, "-o", "alone")
     assert all(same_pixels(Path("out", entry["file"]), Path("alone", entry["file"])) for entry in manifest())

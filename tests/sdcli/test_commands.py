@@ -19,6 +19,7 @@ from tests.sdcli.references.cases import input_picture
 from tests.sdcli.support import QUICK, SDCLI, files, same_pixels, save_lora
 
 DRAW = ["txt2img", "-p", "a fox", *QUICK]
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
 def test_report(cli):
@@ -154,12 +155,20 @@ def test_model_options_reach_the_loader(cli):
 
 
 def test_any_text_under_an_ascii_locale():
-    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [*SDCLI, *DRAW, "--device", "cpu", "-p", "café 猫 🦊", "-o", "été/猫🦊.png"]
-    run = subprocess.run(command, env=environment, capture_output=True, check=True)
+    run = subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, check=True)
     assert run.stdout.decode().startswith("été/猫🦊.png") and read_texts(Path("été/猫🦊.png"))[0].startswith(
         "café 猫 🦊\n"
     )
+
+
+def test_names_in_a_job_file_under_an_ascii_locale():
+    save_lora("墨.safetensors")
+    input_picture().save("été.png")
+    Path("jobs.jsonl").write_text('{"prompt": "<lora:墨>", "init_img": "été.png", "output": "猫.png"}', "utf-8")
+    command = [*SDCLI, "batch", "jobs.jsonl", "-o", "out", *QUICK, "--device", "cpu"]
+    subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, check=True)
+    assert 'Lora hashes: "墨: ' in read_texts(Path("out/猫.png"))[0]
 
 
 def test_ctrl_c_on_a_terminal_keeps_finished_pictures():
