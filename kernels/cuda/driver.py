@@ -169,7 +169,9 @@ class Event:
 
 def _describe(device: Any) -> Card:
     def attribute(name: str) -> int:
-        return int(checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+        return int(
+            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        )
 
     name = checked(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
     arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")

@@ -12,9 +12,10 @@ PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
 def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> Launch:
     """All views are flattened."""
     head = q.channels // op.heads
-    hopper = card.is_hopper and not op.causal and k.width > PROMPT_KEYS and (head <= 160 or head in (256, 512))
+    hopper = card.is_hopper and not op.causal and (head <= 160 or head in (256, 512))
     if hopper:
         values, keys = min(head, 256), 128 if head <= 80 else 64 if head <= 160 else 32
+        keys = PROMPT_KEYS if k.width <= PROMPT_KEYS and head <= 160 else keys
         warpgroups = _warpgroups(card, head, q.batch * op.heads, q.width)
         rows, kernel = 64 * warpgroups, _kernel("attention_hopper", head, values, keys, warpgroups)
     else:
@@ -48,7 +49,7 @@ def _warpgroups(card: Card, head: int, heads: int, queries: int) -> int:
 
     def cost(warpgroups: int) -> float:
         waves = ceil_div(heads * ceil_div(queries, 64 * warpgroups), card.multiprocessors)
-        return waves * (warpgroups + 0.4)
+        return waves * (warpgroups + 2.25)
 
     return min((2, 3), key=cost) if head <= 64 else 2
 

@@ -14,11 +14,14 @@ from sdcli.kernels.planner.launch import ceil_div, round_up
 from sdcli.kernels.planner.nodes import Nodes, Plain, Product
 from sdcli.kernels.planner.tiling import Choice, Problem, Tile
 
-PORTABLE_TILES = [Tile(False, haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)]
+PORTABLE_TILES = [
+    *(Tile(False, haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)),
+    *(Tile(False, haloed, 64, columns) for haloed in (False, True) for columns in (64, 128, 160)),
+]
 HOPPER_TILES = [
     *(Tile(True, False, 128, columns) for columns in (32, 64, 128, 160, 256)),
     *(Tile(True, False, 256, columns) for columns in (128, 160)),
-    *(Tile(True, True, 128, columns) for columns in (128, 160, 256)),
+    *(Tile(True, True, 128, columns) for columns in (64, 128, 160)),
     *(Tile(True, True, 256, columns) for columns in (32, 128, 160)),
 ]
 NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
@@ -38,9 +41,7 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
         haloed = name == "direct"
         on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
         for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
-            if tile.haloed != haloed or (problem.gated and tile.columns % 64):
-                continue
-            if not tile.hopper and tile.portable_shared_bytes(problem) > card.shared_bytes:
+            if tile.haloed != haloed or not (tile.hopper or tile.stages(card, problem)):
                 continue
             for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
                 for splits in _splits(card, problem, Choice(name, tile, band=band)):
@@ -62,9 +63,7 @@ def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
     tile = choice.tile
     patches = problem.out.batch * choice.cells(choice.band or problem.out.height, problem.out.width).patches
     tiles = ceil_div(64 * patches, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.phases
-    steps = choice.weight_steps(problem)
-    if problem.gated:
-        return {1}
+    steps = choice.steps(problem)
     counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in (0.5, 1, 2)}
     return {1} | {ceil_div(steps, ceil_div(steps, count)) for count in counts if count > 1}
 

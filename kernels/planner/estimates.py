@@ -41,7 +41,7 @@ def product_us(card: Card, problem: Problem, choice: Choice) -> float:
     tile, bands = choice.tile, ceil_div(problem.out.height, choice.band or problem.out.height)
     patches = problem.out.batch * choice.cells(choice.band or problem.out.height, problem.out.width).patches
     items = ceil_div(64 * patches, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.phases * choice.splits
-    steps = ceil_div(choice.weight_steps(problem), choice.splits)
+    steps = ceil_div(choice.steps(problem), choice.splits)
     waves = ceil_div(items, card.multiprocessors)
 
     area = tile.rows * tile.columns
@@ -58,8 +58,8 @@ def product_us(card: Card, problem: Problem, choice: Choice) -> float:
         reading = ((tile.rows + 4 * tile.columns) * 128 + loaded) / SHARED_BYTES_PER_CLOCK
         step = max(multiplying * (1.6 if card.flop_per_clock > 2048 else 1.05), reading, loaded / 32) + 100
         if tile.haloed:
-            step += (1500 if choice.fuses_norm else 900) / problem.taps
-        alone = 1.4 if waves == 1 else 1  # a second block on the multiprocessor hides the first one's waits
+            step += (1200 if choice.fuses_norm else 300) / problem.taps
+        alone = 1.25 if waves == 1 else 1  # a second block on the multiprocessor hides the first one's waits
         clocks = waves * (steps * step * alone + 1500 + area / 16)
     busy_us = bands * clocks / (card.mhz * SUSTAINED)
     return bands * launch_us(card) + max(busy_us, 1 + moved_bytes(problem) / card.bytes_per_us / 0.9)

@@ -39,7 +39,7 @@ def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
                 nodes[tensor] = replace(norm, silu=True)
             case Activation(function), Product(activation=None) as product:
                 nodes[tensor] = replace(product, activation=function)
-            case Geglu(), Product(is_bare=True) as product if tensor.channels % 32 == 0:
+            case Geglu(), Product(is_bare=True) as product if tensor.channels % 16 == 0:
                 nodes[tensor] = replace(product, activation="gelu", gated=True)
 
 

@@ -197,7 +197,7 @@ class Lowering:
                 launch.awaits, transfers = transfers, []
                 self._emit(layer, launch)
         changes = weights.block is not matrix
-        fields = dict(weights=weights, weight_steps=matrix.steps, weights_change=changes, bias=at)
+        fields = dict(weights=weights, weights_change=changes, bias=at)
         return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
 
     def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:

@@ -24,7 +24,7 @@ def multiply(
     tile, cells = choice.tile, choice.cells(out.height, out.width)
     window, stride = ((1, 1), 1) if choice.band else (problem.window, problem.stride)
     sources, taps = [*windowed, *shortcuts], window[0] * window[1]
-    first_chunks = [0, *accumulate(ceil_div(source.channels, 64) * 64 // tile.depth for source in sources)]
+    first_chunks = [0, *accumulate(ceil_div(source.channels, 64) for source in sources)]
     window_chunks = first_chunks[len(windowed)]
     steps = window_chunks * (taps - 1) + first_chunks[-1]
 
@@ -43,7 +43,7 @@ def multiply(
         patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
         items=items, tiles=row_tiles * column_tiles, minor_tiles=row_tiles if rows_are_minor else column_tiles,
         rows_are_minor=rows_are_minor, splits=choice.splits, partials=partials, patches=patches, out=out,
-        split_steps=ceil_div(choice.weight_steps(problem), choice.splits) * 64 // tile.depth,
+        split_steps=ceil_div(steps, choice.splits),
     )  # fmt: skip
 
     if tile.hopper:
@@ -53,8 +53,9 @@ def multiply(
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
         launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
     else:
-        kernel = _kernel("product_portable", tile.columns, tile.haloed)
-        launches = [Launch(kernel, (items,), 128, fields, tile.portable_shared_bytes(problem))]
+        stages = tile.stages(card, problem)
+        kernel = _kernel("product_portable", tile.rows, tile.columns, tile.haloed, stages)
+        launches = [Launch(kernel, (items,), 128, fields, tile.shared_bytes(problem, stages))]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
         launches.append(Launch(_kernel("join_splits"), join_grid, 128, fields | {"sources": sources[:1]}, 512))

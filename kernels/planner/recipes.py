@@ -184,7 +184,7 @@ class Matrix:
             if conv and conv.bias:
                 head[part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
         if self.gated:
-            head[: self.columns] = head[: self.columns].reshape(2, -1, 32).swapaxes(0, 1).reshape(-1)
+            head[: self.columns] = head[: self.columns].reshape(2, -1, 4).swapaxes(0, 1).reshape(-1)
         if self.layer_norm:
             head[self.norm_at // 4 :] = NormVectors(self.layer_norm).values()
         return head

@@ -3,19 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 from sdcli.kernels.backend import Layer, Method
 from sdcli.kernels.graph import Graph, Input
 from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.choose import Chooser
 from sdcli.kernels.planner.fuse import fuse, passes_for, steady_tensors
-from sdcli.kernels.planner.launch import Address, Launch, Offsets, Transfer, View
+from sdcli.kernels.planner.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.planner.lower import Lowering
 from sdcli.kernels.planner.place import lifetimes, place
 from sdcli.kernels.planner.recipes import Matrix, Recipe
-
-PREFETCHED = 0.25  # of L2
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +83,6 @@ class Draft:
         lowered = Lowering(self._card, self._name, self._graph, self._nodes, self._steady, choices, streamed)
         for launches in (lowered.hoisted, lowered.launches):
             _start_transfers(launches, window)
-            _prefetch_weights(launches, int(PREFETCHED * self._card.l2_bytes))
 
         steady = frozenset(name for name, x in self._graph.inputs.items() if isinstance(x.op, Input) and x.op.steady)
         blocks = {name: view.data.block for name, view in lowered.inputs.items()}
@@ -113,14 +109,3 @@ def _start_transfers(launches: Sequence[Launch], window: int) -> None:
             while len(on_their_way) > 1 and sum(t.target.nbytes for t, _ in on_their_way) > window:
                 start = on_their_way.pop(0)[1] + 1
             launches[start].starts.append(transfer)
-
-
-def _prefetch_weights(launches: Sequence[Launch], limit: int) -> None:
-    """Each Hopper product draws the next one's weights into L2, or every layer would start by waiting for them."""
-    products = [launch for launch in launches if "maps" in launch.fields and "bias" in launch.fields]
-    for launch, following in pairwise(products):
-        match following.fields["bias"]:
-            case Address(Matrix(stays_quantized=False) as matrix) as start:
-                share = min(matrix.nbytes, limit) // launch.grid[0] // 128 * 128
-                if share:
-                    launch.fields |= dict(upcoming=start, upcoming_share=share)

@@ -5,10 +5,12 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from sdcli.kernels.graph import Shape, Tensor
+from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.launch import ceil_div, round_up
 from sdcli.kernels.planner.nodes import Product
 
-PORTABLE_STAGES = 3
+HALOED_CELLS = {64: (8, 8), 128: (16, 8), 256: (16, 16)}
+PORTABLE_SHARED_BYTES = 100 * 1024  # at most, so that a card with more fits two blocks
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,16 @@ class Tile(NamedTuple):
     rows: int
     columns: int
 
-    @property
-    def depth(self) -> int:
-        """Channels in a step."""
-        return 64 if self.hopper else 32
+    def shared_bytes(self, problem: Problem, stages: int) -> int:
+        """Of a portable kernel."""
+        halo = (7 * problem.stride + problem.window[0]) * ((self.rows // 8 - 1) * problem.stride + problem.window[1])
+        return 8 * (self.rows + self.columns) + 128 * stages * (self.columns + (halo if self.haloed else self.rows))
 
-    def portable_shared_bytes(self, problem: Problem) -> int:
-        halo = (7 * problem.stride + problem.window[0]) * (15 * problem.stride + problem.window[1])
-        return 64 * (PORTABLE_STAGES * self.columns + (halo if self.haloed else PORTABLE_STAGES * self.rows))
+    def stages(self, card: Card, problem: Problem) -> int:
+        """As many as fit, which may be none. Without asynchronous copies, a second block is worth more than a stage."""
+        most = 1 if card.arch < 80 else 2 if self.haloed else 4
+        room = min(card.shared_bytes, PORTABLE_SHARED_BYTES)
+        return next((stages for stages in range(most, 0, -1) if self.shared_bytes(problem, stages) <= room), 0)
 
 
 class Cells(NamedTuple):
@@ -104,7 +108,7 @@ class Cells(NamedTuple):
 
 @cache
 def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
-    shapes = [(16, haloed_rows // 16)] if haloed_rows else [(64 >> i, 1 << i) for i in range(7)]
+    shapes = [HALOED_CELLS[haloed_rows]] if haloed_rows else [(w, 64 // w) for w in (64, 16, 8, 4, 2, 1)]
     return min((Cells(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes), key=lambda c: c.patches)
 
 
@@ -124,7 +128,7 @@ class Choice:
         height, band = problem.out.height, self.band or problem.out.height
         return [(first, min(band, height - first)) for first in range(0, height, band)]
 
-    def weight_steps(self, problem: Problem) -> int:
+    def steps(self, problem: Problem) -> int:
         if self.method == "im2col":
             return ceil_div(problem.unfolded_channels, 64) + ceil_div(problem.shortcut_channels, 64)
         return ceil_div(problem.source.channels, 64) * problem.taps + ceil_div(problem.shortcut_channels, 64)

@@ -63,4 +63,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32;
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline void __syncwarp() {
+  emulator::across_warp(nullptr, [](void* const*) {});
+}
 inline void __syncthreads() { emulator::pass_barrier(0, 0, true); }

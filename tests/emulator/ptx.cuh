@@ -37,6 +37,12 @@ DEVICE T shuffle_xor(T value, int lanes) {
 
 DEVICE void sync_threads(int barrier, int threads) { emulator::pass_barrier(barrier, threads, true); }
 DEVICE void await_previous_kernel() {}
+template <typename T>
+DEVICE void store_if(bool wanted, void* to, T v) {
+  if (wanted) *static_cast<T*>(to) = v;
+}
+
+DEVICE void prefetch_to_l2(const void*) {}
 DEVICE void copy_async(u32 to, const void* from, bool wanted) { emulator::defer_copy(to, wanted ? from : nullptr); }
 DEVICE void commit_copies() { emulator::commit_copies(); }
 

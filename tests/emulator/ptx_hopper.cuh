@@ -56,9 +56,6 @@ DEVICE void grow_registers() {}
 DEVICE int warp_uniform(int value) { return value; }
 DEVICE void publish_shared() {}
 DEVICE void prefetch_map(const void*) {}
-DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
-  if ((u64(from) | bytes) % 16) emulator::fail("misaligned prefetch");
-}
 DEVICE void signal_threads(int barrier, int threads) { emulator::pass_barrier(barrier, threads, false); }
 
 struct PhaseBarrier {

@@ -28,7 +28,7 @@ DEVICE i64 offset_of(const View& v, int n, int y, int x) {
   return n * v.image_stride + i64(y) * v.row_stride + i64(x) * v.pixel_stride;
 }
 DEVICE half* at(const View& v, int n, int y, int x) { return v.data + offset_of(v, n, y, x); }
-DEVICE bool contains(const View& v, int y, int x) { return u32(y) < u32(v.height) && u32(x) < u32(v.width); }
+DEVICE bool contains(const View& v, int y, int x) { return (u32(y) < u32(v.height)) & (u32(x) < u32(v.width)); }
 
 // Division of numbers below 2^31 by multiply and shift (Granlund and Montgomery).
 struct Divisor {
@@ -44,6 +44,8 @@ DEVICE Division divide(int n, const Divisor& d) {
   const int quotient = (__umulhi(n, d.multiplier) + n) >> d.shift;
   return {quotient, n - quotient * d.value};
 }
+
+constexpr int kRowBytes = 128;  // operands lie in rows of 64 halves, with vector v of row r at v ^ r % 8
 
 // Eight halves: the unit in which activations move.
 DEVICE uint4 load8(const half* from) { return *reinterpret_cast<const uint4*>(from); }

@@ -4,10 +4,57 @@
 //
 // Warp w holds rows 16w to 16w + 15 of each patch, as both mma and wgmma leave them. Weights are packed in an order
 // that gives a thread 8 neighbouring channels out of every 32, so it stores 16 bytes straight from its registers.
-// Everything that must be read is read first, into the sums, while the first operands are still on their way.
+// Addends are the sums' starting value, read while the first operands are on their way; the other terms wait in shared
+// memory. So nothing after the main loop waits for a load.
 #pragma once
 #include "product.cuh"
 #include "reduce.cuh"
+
+// The channels that exist at a pixel: none outside the output.
+DEVICE int room_of(const Product& p, const Pixel& pixel) {
+  return (pixel.n < p.out.batch) & contains(p.out, pixel.y, pixel.x) ? p.out.channels : 0;
+}
+
+DEVICE float2* moments_of(const Moments& m, const Product& p, const Pixel& pixel) {
+  return m.data + pixel.n * m.image_stride + i64(pixel.y * p.out.width + pixel.x) * m.parts;
+}
+
+// layer_norm(x) . w + bias = (x . w) / deviation - sum(w) mean / deviation + bias
+template <int Rows, int Columns>
+struct alignas(128) Terms {
+  float bias[Columns], weight_sum[Columns];
+  float2 of_row[Rows];  // the factors of x . w and of sum(w)
+
+  // Every split scales its sums, and the first adds the rest.
+  template <int Threads>
+  DEVICE void gather(const Product& p, const Work& work) {
+    for (int i = threadIdx.x % Threads * 4; i < Columns; i += Threads * 4) {
+      const auto copy = [&](float* to, const float* from, bool wanted) {
+        *reinterpret_cast<float4*>(to + i) =
+            wanted ? *reinterpret_cast<const float4*>(from + work.column + i) : float4{};
+      };
+      copy(bias, p.bias, work.split == 0);
+      copy(weight_sum, p.weight_sums, work.split == 0 && p.input_rows.data);
+    }
+    if (!p.input_rows.data) return;
+#pragma unroll 1
+    for (int row = threadIdx.x % Threads; row < Rows; row += Threads) {
+      const Pixel pixel = pixel_at(p, work.patch + row / 64, row % 64);
+      const float2* parts = moments_of(p.input_rows, p, pixel);
+      float sum = 0, squares = 0;
+#pragma unroll 1
+      for (int left = room_of(p, pixel) ? p.input_rows.parts : 0; left > 0; left -= 5, parts += 5)
+#pragma unroll
+        for (int i = 0; i < 5; ++i) {
+          const float2 m = i < left ? parts[i] : float2{0, 0};
+          sum += m.x, squares += m.y;
+        }
+      const float share = __fdividef(1.f, p.sources[0].channels), mean = sum * share;
+      const float inverse = rsqrtf(fmaxf(squares * share - mean * mean, 0.f) + p.eps);
+      of_row[row] = {inverse, -mean * inverse};
+    }
+  }
+};
 
 template <int Patches, int Columns>
 struct Sums {
@@ -15,11 +62,55 @@ struct Sums {
   static constexpr int kScratchBytes = 4 * Patches * Columns * sizeof(float);
 
   float of_patch[Patches][Columns / 2];
-  float row_scale[kRows];
 
   DEVICE void begin(const Product& p, const Work& work) {
-    each([&](float& sum, int, int, int) { sum = 0; });
-    if (p.splits == 1) add_terms(p, work);
+    each([](float& sum) { sum = 0; });
+#pragma unroll 1
+    for (int which = 0; which < 2 && work.split == 0 && p.addends[which].data; ++which) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const Pixel pixel = pixel_of(p, work, row);
+        const half* from = at(p.addends[which], pixel.n, pixel.y, pixel.x) + first_channel(work);
+        const int room = room_of(p, pixel) - first_channel(work);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          float v[8];
+          widen(v, load8_if(32 * group < room, from + 32 * group));
+#pragma unroll
+          for (int i = 0; i < 8; ++i) sum_at(row, group, i) += v[i];
+        }
+      }
+    }
+  }
+
+  // `first_row` is where these patches start among the rows of the terms.
+  template <int Rows>
+  DEVICE void add(const Product& p, const Terms<Rows, Columns>& terms, int first_row) {
+    const int channel = threadIdx.x % 4 * 8;
+    if (p.input_rows.data) {
+      float2 factors[kRows];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) factors[row] = terms.of_row[first_row + row / 2 * 64 + in_patch(row)];
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        float bias[8], weight_sum[8];
+        load_floats(bias, terms.bias + channel + 32 * group);
+        load_floats(weight_sum, terms.weight_sum + channel + 32 * group);
+#pragma unroll
+        for (int i = 0; i < 8 * kRows; ++i) {
+          float& sum = sum_at(i / 8, group, i % 8);
+          sum = fmaf(sum, factors[i / 8].x, fmaf(weight_sum[i % 8], factors[i / 8].y, bias[i % 8]));
+        }
+      }
+    } else {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        float bias[8];
+        load_floats(bias, terms.bias + channel + 32 * group);
+#pragma unroll
+        for (int i = 0; i < 8 * kRows; ++i) sum_at(i / 8, group, i % 8) += bias[i % 8];
+      }
+    }
   }
 
   // `scratch` is shared memory, and `barrier` a barrier, of these 128 threads alone.
@@ -41,46 +132,10 @@ struct Sums {
     return p.partials + (index * p.columns + work.column) * 16 + threadIdx.x % 128;
   }
 
-  // Overwrites the sums.
-  DEVICE void add_terms(const Product& p, const Work& work) {
-    const int channel = first_channel(work);
-    if (p.input_rows.data) {
-      begin_layer_norm(p, work);
-    } else {
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float bias[8];
-        load_floats(bias, p.bias + channel + 32 * group);
-#pragma unroll
-        for (int i = 0; i < 8 * kRows; ++i) sum_at(i / 8, group, i % 8) = bias[i % 8];
-      }
-    }
-#pragma unroll 1
-    for (int which = 0; which < 2 && p.addends[which].data; ++which) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const Pixel pixel = pixel_of(p, work, row);
-        const half* from = at(p.addends[which], pixel.n, pixel.y, pixel.x) + channel;
-        const int room = room_of(p, pixel) - channel;
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          float v[8];
-          widen(v, load8_if(32 * group < room, from + 32 * group));
-#pragma unroll
-          for (int i = 0; i < 8; ++i) sum_at(row, group, i) += v[i];
-        }
-      }
-    }
-  }
-
   DEVICE void finish(const Product& p, const Work& work, u32 scratch, int barrier) {
-    if (p.input_rows.data) each([&](float& sum, int row, int, int) { sum *= row_scale[row]; });
-    if (p.gated) {
-      if constexpr (kGroups % 2 == 0) store<2>(p, work);
-      return;
-    }
-    if (p.activation.q0 != 0) each([&](float& sum, int, int, int) { sum = activate(sum, p.activation); });
-    store<1>(p, work);
+    if (p.gated) return store<true>(p, work);
+    if (p.activation.q0 != 0) each([&](float& sum) { sum = activate(sum, p.activation); });
+    store<false>(p, work);
     if (p.output_rows.data) emit_row_moments(p, work);
     if (p.output_channels.data) emit_channel_moments(p, work, scratch, barrier);
   }
@@ -93,61 +148,21 @@ struct Sums {
   template <typename Visit>
   DEVICE void each(Visit visit) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-#pragma unroll
-      for (int i = 0; i < 8 * kGroups; ++i) visit(sum_at(row, i / 8, i % 8), row, i / 8, i % 8);
+    for (int i = 0; i < Patches * Columns / 2; ++i) visit(of_patch[i / (Columns / 2)][i % (Columns / 2)]);
   }
 
   static DEVICE int first_channel(const Work& work) { return work.column + threadIdx.x % 4 * 8; }
 
+  static DEVICE int in_patch(int row) { return threadIdx.x / 32 % 4 * 16 + row % 2 * 8 + threadIdx.x % 32 / 4; }
+
   static DEVICE Pixel pixel_of(const Product& p, const Work& work, int row) {
-    return pixel_at(p, work.patch + row / 2, threadIdx.x / 32 % 4 * 16 + row % 2 * 8 + threadIdx.x % 32 / 4);
+    return pixel_at(p, work.patch + row / 2, in_patch(row));
   }
 
-  // The channels that exist at a pixel: none outside the output.
-  static DEVICE int room_of(const Product& p, const Pixel& pixel) {
-    return pixel.n < p.out.batch && contains(p.out, pixel.y, pixel.x) ? p.out.channels : 0;
-  }
-
-  static DEVICE float2* moments_of(const Moments& m, const Product& p, const Pixel& pixel) {
-    return m.data + pixel.n * m.image_stride + i64(pixel.y * p.out.width + pixel.x) * m.parts;
-  }
-
-  // (x - mean) / deviation . w + bias = (x . w + bias deviation - mean sum(w)) / deviation
-  DEVICE void begin_layer_norm(const Product& p, const Work& work) {
-    float mean[kRows], deviation[kRows];
-    const float share = 1.f / p.sources[0].channels;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const Pixel pixel = pixel_of(p, work, row);
-      const float2* parts = moments_of(p.input_rows, p, pixel);
-      const int count = room_of(p, pixel) ? p.input_rows.parts : 0;
-      float sum = 0, squares = 0;
-      for (int first = threadIdx.x % 4; first < count; first += 16)
-#pragma unroll
-        for (int part = first; part < first + 16; part += 4) {
-          const float2 m = part < count ? parts[part] : float2{0, 0};
-          sum += m.x, squares += m.y;
-        }
-      mean[row] = reduce<4, Sum>(sum) * share;
-      const float variance = fmaxf(reduce<4, Sum>(squares) * share - mean[row] * mean[row], 0.f) + p.eps;
-      row_scale[row] = rsqrtf(variance);
-      deviation[row] = variance * row_scale[row];
-    }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      float bias[8], weight_sum[8];
-      load_floats(bias, p.bias + first_channel(work) + 32 * group);
-      load_floats(weight_sum, p.weight_sums + first_channel(work) + 32 * group);
-#pragma unroll
-      for (int i = 0; i < 8 * kRows; ++i)
-        sum_at(i / 8, group, i % 8) = bias[i % 8] * deviation[i / 8] - mean[i / 8] * weight_sum[i % 8];
-    }
-  }
-
-  template <int Span>  // groups of columns that make one group of channels
+  template <bool Gated>
   DEVICE void store(const Product& p, const Work& work) {
-    const int channel = work.column / Span + threadIdx.x % 4 * 8;
+    constexpr int kWidth = Gated ? 16 : 32;  // channels out of a group
+    const int channel = first_channel(work) >> Gated;
     const int phase_offset = (work.phase >> 1) * (p.out.row_stride / 2) + (work.phase & 1) * (p.out.pixel_stride / 2);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -155,14 +170,16 @@ struct Sums {
       half* to = at(p.out, pixel.n, pixel.y, pixel.x) + phase_offset + channel;
       const int room = room_of(p, pixel) - channel;
 #pragma unroll
-      for (int group = 0; group < kGroups / Span; ++group) {
+      for (int group = 0; group < kGroups; ++group) {
         float v[8];
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          v[i] = sum_at(row, Span * group, i);
-          if constexpr (Span == 2) v[i] *= activate(sum_at(row, 2 * group + 1, i), p.activation);
-        }
-        if (32 * group < room) store8(to + 32 * group, narrow(v));
+        for (int i = 0; i < 8; ++i)
+          v[i] = sum_at(row, group, i) * (Gated && i < 4 ? activate(sum_at(row, group, i % 4 + 4), p.activation) : 1.f);
+        const uint4 packed = narrow(v);
+        if constexpr (Gated)
+          store_if(kWidth * group < room, to + kWidth * group, uint2{packed.x, packed.y});
+        else
+          store_if(kWidth * group < room, to + kWidth * group, packed);
       }
     }
   }

@@ -4,7 +4,6 @@
 #include <ptx_hopper.cuh>
 
 constexpr int kSharedBytes = 227 * 1024;
-constexpr int kRowBytes = 128;  // every operand lies in rows of 64 halves, under the 128-byte swizzle
 
 // Rows come in groups of 8, `group_bytes` apart. The swizzle acts on absolute addresses, so any row may be the first.
 // `slab_bytes` separates runs of 64 columns, and counts only for an operand that is read transposed.
@@ -23,11 +22,11 @@ struct Ring {
 
   DEVICE u32 barrier(State state, u32 slot) const { return barriers + 8 * (state * Slots + slot); }
 
-  DEVICE void init(int reading_warps) const {
+  DEVICE void init(int reading_warps, int preparing_threads = 1) const {
     for (int slot = 0; slot < Slots; ++slot) {
       init_barrier(barrier(kEmpty, slot), reading_warps);
       init_barrier(barrier(kLoaded, slot), 1);
-      init_barrier(barrier(kPrepared, slot), 128);
+      init_barrier(barrier(kPrepared, slot), preparing_threads);
     }
   }
 

@@ -3,23 +3,23 @@
 #include "epilogue.cuh"
 
 __global__ void __launch_bounds__(128) join_splits(const __grid_constant__ Product p) {
-  const int phase = blockIdx.z;
-  const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, phase};
-  Sums<1, 32> sums;
+  constexpr int kInFlight = 4;
+  const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
+  Sums<1, 32> sums = {};
+  float* total = sums.of_patch[0];
   await_previous_kernel();
 
-  float total[16] = {};
-#pragma unroll 4
-  for (int split = 0; split < p.splits; ++split) {
-    const float4* from = sums.partials_at(p, work, split, 0);
+#pragma unroll 1
+  for (int first = 0; first < p.splits; first += kInFlight) {
+    float4 v[4 * kInFlight];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float4 v = from[128 * j];
-      total[4 * j] += v.x, total[4 * j + 1] += v.y, total[4 * j + 2] += v.z, total[4 * j + 3] += v.w;
+    for (int i = 0; i < 4 * kInFlight; ++i)
+      v[i] = first + i / 4 < p.splits ? sums.partials_at(p, work, first + i / 4, 0)[128 * (i % 4)] : float4{};
+#pragma unroll
+    for (int i = 0; i < 4 * kInFlight; ++i) {
+      float* to = total + 4 * (i % 4);
+      to[0] += v[i].x, to[1] += v[i].y, to[2] += v[i].z, to[3] += v[i].w;
     }
   }
-  sums.add_terms(p, work);
-#pragma unroll
-  for (int i = 0; i < 16; ++i) sums.of_patch[0][i] += total[i];
   sums.finish(p, work, shared_base(), 0);
 }

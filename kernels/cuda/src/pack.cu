@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
     if (a.gated) {
       const bool gate = row >= a.rows / 2;
       row -= gate * a.rows / 2;
-      row = row / 32 * 64 + gate * 32 + row % 32;
+      row = row / 4 * 8 + gate * 4 + row % 4;
     }
     const int column = shuffled(a.first_column + row);
     const i64 tile = i64(phase * a.weight_steps + a.first_step + vector / 8) * a.columns;

@@ -2,7 +2,7 @@
 //
 // Rows. Output pixels go in patches of 64, each inside one image. A patch is a rectangle of its own, or, for the
 //   direct method, an 8x8 part of a cell of two or four that share one haloed input tile.
-// Steps. Up to four sources lie side by side, cut into chunks of channels. The first are the convolution's, with a
+// Steps. Up to four sources lie side by side, cut into chunks of 64 channels. The first are the convolution's, with a
 //   step for each tap of each chunk; the others feed a 1x1 shortcut, with one step a chunk.
 // Phases. A 3x3 window on a doubled image is four 2x2 windows on the small one, one for each output parity.
 // Weights. [phase][step][column][64 channels], as pack.cu leaves them.
@@ -28,10 +28,7 @@ struct Product {
 
   const half* weights;
   int columns;         // a multiple of 32
-  int weight_steps;    // of 64 channels, in a phase
   int weights_change;  // the last kernel may be writing them
-  const u8* upcoming;  // the next product's weights, to be drawn into L2
-  int upcoming_share;  // bytes for each block
 
   Divisor taps, window_width;
   int window_height, stride, pad_top, pad_left;
@@ -52,7 +49,7 @@ struct Product {
   View addends[2];
   const float* bias;
   Activation activation;
-  int gated;  // columns alternate 32 values and their 32 gates
+  int gated;  // columns alternate 4 values and their 4 gates
 
   Moments input_rows;        // [image][pixel][part]: a layer norm of the input, whose scale is in the weights
   const float* weight_sums;  // of each column
@@ -97,7 +94,6 @@ struct Step {
   int chunk, tap, dy, dx, source, channel;
 };
 
-template <int Depth>  // channels in a chunk
 DEVICE Step step_at(const Product& p, int index) {
   Step s;
   const int past = index - p.window_chunks * p.taps.value;
@@ -109,10 +105,19 @@ DEVICE Step step_at(const Product& p, int index) {
   s.dy = s.windowed ? dy : p.pad_top;
   s.dx = s.windowed ? dx : p.pad_left;
   s.source = (s.chunk >= p.first_chunk[1]) + (s.chunk >= p.first_chunk[2]) + (s.chunk >= p.first_chunk[3]);
-  s.channel = (s.chunk - p.first_chunk[s.source]) * Depth;
+  s.channel = (s.chunk - p.first_chunk[s.source]) * 64;
   return s;
 }
 
-DEVICE const half* weights_at(const Product& p, const Work& work, int weight_step) {
-  return p.weights + (i64(work.phase * p.weight_steps + weight_step) * p.columns + work.column) * 64;
+DEVICE bool opens_halo(const Work& work, int index, const Step& step) {
+  return step.tap == 0 || index == work.first_step;
+}
+
+// For vector threadIdx.x % 8 of a step's chunk.
+DEVICE void load_affine(float (&affine)[16], const Product& p, int n, const Step& step) {
+  load_floats(affine, p.affine + ((n * p.window_chunks + step.chunk) * 8 + threadIdx.x % 8) * 16);
+}
+
+DEVICE const half* weights_at(const Product& p, const Work& work, int step) {
+  return p.weights + (i64(work.phase * p.steps + step) * p.columns + work.column) * 64;
 }

@@ -3,6 +3,7 @@
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
 //   one thread feeds a ring of weights, and need not wait for the previous kernel;
 //   one feeds a ring of input tiles by TMA, which supplies the padding;
+//   two warps gather the epilogue's terms, a tile ahead;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
 //   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
 // Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
@@ -16,7 +17,9 @@ struct Block {
   static constexpr int kPatches = Rows / 64, kHaloWidth = 18, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
   static constexpr int kInputBytes = ((Haloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
-  static constexpr int kRingBytes = kSharedBytes - 2 * TileSums::kScratchBytes - 1024;
+  using TileTerms = Terms<Rows, Columns>;
+  using TermRing = Ring<2, sizeof(TileTerms)>;
+  static constexpr int kRingBytes = kSharedBytes - TermRing::kBytes - 2 * TileSums::kScratchBytes - 1024;
   // Three haloed tiles: one arrives while one is normalised and one is multiplied.
   static constexpr int kInputSlots = Haloed ? 3 : kRingBytes / (kInputBytes + kWeightBytes);
   static constexpr int kSpareSlots = (kRingBytes - kInputSlots * kInputBytes) / kWeightBytes;
@@ -26,11 +29,13 @@ struct Block {
   const Product& p;
   Inputs inputs;
   Weights weights;
+  TermRing terms;
 
   DEVICE Block(const Product& product, u32 base)
       : p(product),
         inputs{base, base + kSharedBytes - 1024},
-        weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes} {}
+        weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes},
+        terms{base + kRingBytes, weights.barriers + Weights::kBarrierBytes} {}
 
   template <typename Visit>
   DEVICE void each_tile(Visit visit) const {
@@ -38,7 +43,7 @@ struct Block {
   }
 
   static DEVICE bool needs_input(const Work& work, int index, const Step& step) {
-    return !Haloed || step.tap == 0 || index == work.first_step;
+    return !Haloed || opens_halo(work, index, step);
   }
 
   DEVICE void feed_weights() {
@@ -50,7 +55,21 @@ struct Block {
         load_bytes(slot, weights_at(p, work, index), bytes, weights.expect(bytes));
       }
     });
-    if (p.upcoming) prefetch_to_l2(p.upcoming + i64(blockIdx.x) * p.upcoming_share, p.upcoming_share);
+  }
+
+  DEVICE void feed_terms() {
+    await_previous_kernel();
+    each_tile([&](const Work& work) {
+      shared_at<TileTerms>(terms.take(TermRing::kEmpty)).template gather<64>(p, work);
+      terms.mark_prepared();
+      const View& residual = p.addends[0];
+      if (residual.pixel_stride == 0 || work.split > 0) return;
+      for (int patch = 0; patch < kPatches; ++patch) {
+        const Pixel pixel = pixel_at(p, work.patch + patch, threadIdx.x % 64);
+        const half* row = at(residual, pixel.n, pixel.y, pixel.x);
+        for (int i = work.column; i < min(work.column + Columns, room_of(p, pixel)); i += 64) prefetch_to_l2(row + i);
+      }
+    });
   }
 
   DEVICE void feed_inputs() {
@@ -62,7 +81,7 @@ struct Block {
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
       for (int index = work.first_step; index < work.end_step; ++index) {
-        const Step step = step_at<64>(p, index);
+        const Step step = step_at(p, index);
         if (!needs_input(work, index, step)) continue;
         const bool broadcast = p.sources[step.source].image_stride == 0;
         const u32 slot = inputs.take(Inputs::kEmpty), barrier = inputs.expect(kBoxes * kBoxBytes);
@@ -85,11 +104,10 @@ struct Block {
         inside |= contains(p.sources[0], corner.y + pixel / kHaloWidth, corner.x + pixel % kHaloWidth) << pixel / 16;
 
       for (int index = work.first_step; index < work.end_step; ++index) {
-        const Step step = step_at<64>(p, index);
+        const Step step = step_at(p, index);
         if (!needs_input(work, index, step)) continue;
         float affine[16];
-        if (step.windowed)
-          load_floats(affine, p.affine + ((corner.n * p.window_chunks + step.chunk) * 64 + 8 * vector) * 2);
+        if (step.windowed) load_affine(affine, p, corner.n, step);
         u32 address = inputs.take(Inputs::kLoaded) + first * kRowBytes + (vector ^ first % 8) * 16;
 #pragma unroll 1
         for (u32 left = step.windowed ? inside : 0; left; left >>= kInFlight, address += kInFlight * 16 * kRowBytes) {
@@ -110,7 +128,7 @@ struct Block {
 
   DEVICE void multiply(int warpgroup) {
     constexpr int kOwn = kPatches / 2;
-    const u32 scratch = inputs.data + kRingBytes + warpgroup * TileSums::kScratchBytes;
+    const u32 scratch = terms.data + TermRing::kBytes + warpgroup * TileSums::kScratchBytes;
     const auto ready = Haloed && p.affine ? Inputs::kPrepared : Inputs::kLoaded;
     await_previous_kernel();
     each_tile([&](Work work) {
@@ -122,7 +140,7 @@ struct Block {
       int index = work.first_step;
 #pragma unroll 1
       do {  // given a way round the loop, the compiler serialises the products
-        const Step step = step_at<64>(p, index);
+        const Step step = step_at(p, index);
         const bool new_input = needs_input(work, index, step);
         if (new_input) input = inputs.take(ready);
         const u64 b = descriptor(weights.take(Weights::kLoaded));
@@ -147,6 +165,9 @@ struct Block {
       for (auto& patch : sums.of_patch) pin(patch);
       weights.release();
       inputs.release();
+      sums.add(p, shared_at<TileTerms>(terms.take(TermRing::kPrepared)), 64 * kOwn * warpgroup);
+      __syncwarp();
+      terms.release();
       sums.end(p, work, scratch, 1 + warpgroup);
     });
   }
@@ -155,18 +176,20 @@ struct Block {
 template <int Rows, int Columns, bool Haloed>
 __global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __grid_constant__ Product p) {
   Block<Rows, Columns, Haloed> block(p, warp_uniform(shared_base()));
-  if (threadIdx.x == 0) block.inputs.init(8);
+  if (threadIdx.x == 0) block.inputs.init(8, 128);
   if (threadIdx.x == 32) block.weights.init(8);
+  if (threadIdx.x == 64) block.terms.init(8, 64);
   publish_shared();
   __syncthreads();
 
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    shrink_registers<Haloed ? 32 : 40>();
+    shrink_registers<40>();
     if (threadIdx.x == 0) block.feed_inputs();
     if (threadIdx.x == 32) block.feed_weights();
+    if (threadIdx.x >= 64) block.feed_terms();
   } else if (Haloed && warpgroup == 3) {
-    shrink_registers<64>();
+    shrink_registers<56>();
     if (p.affine) block.normalize_inputs();
   } else {
     grow_registers<Haloed ? 208 : 232>();

@@ -1,133 +1,180 @@
 // The product of product.cuh on mma.sync, for sm_75 and later.
 //
-// A block of four warps owns two patches by `Columns`, and takes steps of 32 channels. Weights for later steps are
-// copied to shared memory while the tensor cores consume this one. The methods differ in how the input gets there:
-//   gathered (GEMM, implicit): each step copies its own 128 pixels, beside the weights;
-//   haloed (direct): a tile with its border is read once a chunk, normalised if asked, and serves every tap.
+// A block of four warps owns one or two patches by `Columns`. Later steps are copied to shared memory while the tensor
+// cores consume this one; with a single stage, other blocks fill that time. The methods differ in the input's way
+// there:
+//   gathered (GEMM, implicit): each step copies its own pixels, beside the weights;
+//   haloed (direct): a tile with its border is copied once a chunk, normalised if asked, and serves every tap.
+// There may be one warp to a scheduler, so the copying has no branches: the compiler weaves it into the products.
 #include "epilogue.cuh"
 
-constexpr int kStages = 3, kRowBytes = 64;
-
-// Any 8 neighbouring rows put a given vector in 8 different banks.
-DEVICE u32 swizzled(u32 tile, int row, int vector) { return tile + row * kRowBytes + (vector ^ (row >> 1 & 3)) * 16; }
+DEVICE u32 swizzled(u32 tile, int row, int vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
 
 template <int Columns>
-DEVICE void copy_weights(u32 tile, const Product& p, const Work& work, const Step& step) {
-  // Packed rows hold two of our chunks, with their vectors in the order of Hopper's swizzle.
-  const int window_chunks = p.window_chunks / 2, chunk = step.chunk / 2;
-  const int index = step.windowed ? chunk * p.taps.value + step.tap : window_chunks * (p.taps.value - 1) + chunk;
-  const int row = threadIdx.x / 4, vector = threadIdx.x % 4;
-  const half* from = weights_at(p, work, index) + row * 64 + ((step.chunk % 2 * 4 + vector) ^ row % 8) * 8;
+DEVICE void copy_weights(u32 tile, const Product& p, const Work& work, int index) {
+  const half* from = weights_at(p, work, index) + 8 * threadIdx.x;
+  const int columns = index < work.end_step ? p.columns - work.column : 0;
 #pragma unroll
-  for (int i = 0; i < Columns; i += 32)
-    copy_async(swizzled(tile, row, vector) + i * kRowBytes, from + i * 64, work.column + i < p.columns);
+  for (int i = 0; i < Columns; i += 16) copy_async(tile + 16 * threadIdx.x + i * kRowBytes, from + 64 * i, i < columns);
 }
 
-DEVICE void copy_pixels(u32 tile, const Product& p, const Pixel (&corners)[4], const Step& step) {
-  const View& source = p.sources[step.source];
-  const int vector = threadIdx.x % 4, channel = step.channel + 8 * vector;
+// A thread's share of a patch: every 16th pixel. No patch is 32 wide, so these lie on a line.
+struct Line {
+  const half* from;
+  i64 onward;
+  int left;    // channels
+  u32 inside;  // a bit for each pixel
+
+  DEVICE void aim(const Product& p, const Pixel& corner, const Step& step) {
+    const View& source = p.sources[step.source];
+    const int down = (16 >> p.patch_width_bits) * p.stride, across = down ? 0 : 16 * p.stride;
+    const int y = corner.y + step.dy, x = corner.x + step.dx, channel = step.channel + threadIdx.x % 8 * 8;
+    from = at(source, corner.n, y, x) + channel;
+    onward = offset_of(source, 0, down, across);
+    left = corner.n < source.batch ? source.channels - channel : 0;
+    inside = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int n = corners[i].n, y = corners[i].y + step.dy, x = corners[i].x + step.dx;
-    copy_async(swizzled(tile, threadIdx.x / 4, vector) + 32 * i * kRowBytes, at(source, n, y, x) + channel,
-               n < source.batch && contains(source, y, x) && channel < source.channels);
+    for (int i = 0; i < 4; ++i) inside |= contains(source, y + i * down, x + i * across) << i;
   }
-}
 
-// Goes through registers, a few loads at a time. Padding stays zero under the norm.
-DEVICE void load_halo(u32 tile, const Product& p, const Pixel& corner, int width, int height, const Step& step) {
-  constexpr int kInFlight = 6;
-  const View& source = p.sources[step.source];
-  const int vector = threadIdx.x % 4, channel = step.channel + 8 * vector;
-  const bool normalizes = p.affine && step.windowed;
-  const u32 reciprocal = 65536 / width + 1;  // exact for the few hundred pixels of a tile
-  float affine[16];
-  if (normalizes) load_floats(affine, p.affine + ((corner.n * p.window_chunks + step.chunk) * 32 + 8 * vector) * 2);
-  for (int first = threadIdx.x / 4; first < width * height; first += 32 * kInFlight) {
-    uint4 v[kInFlight];
-    bool inside[kInFlight];
+  // Also moves on to the next chunk, which is all that a linear layer needs.
+  DEVICE void copy(u32 tile, bool wanted) {
+    const u32 read = wanted & (left > 0) ? inside : 0, to = swizzled(tile, threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int index = first + 32 * i, down = index * reciprocal >> 16;
-      const int y = corner.y + down, x = corner.x + index - down * width;
-      inside[i] = down < height && contains(source, y, x) && channel < source.channels;
-      v[i] = load8_if(inside[i], at(source, corner.n, y, x) + channel);
+    for (int i = 0; i < 4; ++i) copy_async(to + 16 * i * kRowBytes, from + i * onward, read >> i & 1);
+    from += 64, left -= 64;
+  }
+};
+
+struct Halo {
+  Pixel corner;
+  int width, pixels;
+  u32 reciprocal;  // of the width, times 2^16: exact for the few hundred pixels of a tile
+
+  // Visits this thread's vectors of the tile, with where each comes from and whether that exists.
+  template <typename Visit>
+  DEVICE void each(u32 tile, const View& source, int first_channel, Visit visit) const {
+    const int vector = threadIdx.x % 8, channel = first_channel + 8 * vector;
+    const half* origin = at(source, corner.n, corner.y, corner.x) + channel;
+#pragma unroll 4
+    for (int pixel = threadIdx.x / 8; pixel < pixels; pixel += 16) {
+      const int y = pixel * reciprocal >> 16, x = pixel - y * width;
+      visit(swizzled(tile, pixel, vector), origin + y * source.row_stride + x * source.pixel_stride,
+            contains(source, corner.y + y, corner.x + x) & (channel < source.channels));
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      if (first + 32 * i < width * height)
-        shared_at<uint4>(swizzled(tile, first + 32 * i, vector)) =
-            normalizes && inside[i] ? normalize_silu(v[i], affine) : v[i];
   }
-}
 
-// `rows` are this lane's pixels in the input tile, one for each patch.
-template <int Columns>
-DEVICE void multiply(Sums<2, Columns>& sums, u32 input, const int (&rows)[2], u32 weights) {
+  DEVICE void copy(u32 tile, const Product& p, const Step& step) const {
+    each(tile, p.sources[step.source], step.channel, copy_async);
+  }
+
+  // Each thread takes what it copied itself, so no barrier comes between. Padding stays zero.
+  DEVICE void normalize(u32 tile, const Product& p, const Step& step, const float (&affine)[16]) const {
+    each(tile, p.sources[step.source], step.channel, [&](u32 address, const half*, bool inside) {
+      const uint4 normalized = normalize_silu(shared_at<uint4>(address), affine);
+      if (inside) shared_at<uint4>(address) = normalized;
+    });
+  }
+};
+
+// Adds the 16 channels of one `slice`. `rows` are this lane's pixels in the input tile, one for each patch.
+template <int Patches, int Columns>
+DEVICE void multiply(Sums<Patches, Columns>& sums, u32 input, const int (&rows)[Patches], u32 weights, int slice) {
   const int lane = threadIdx.x % 32;
+  u32 a[Patches][4];
 #pragma unroll
-  for (int k = 0; k < 2; ++k) {
-    u32 a[2][4];
+  for (int patch = 0; patch < Patches; ++patch)
+    load_matrices(a[patch], swizzled(input, rows[patch], 2 * slice + lane / 16));
+  const u32 columns = swizzled(weights, lane % 8 + lane / 16 * 8, 2 * slice + lane / 8 % 2);
 #pragma unroll
-    for (int patch = 0; patch < 2; ++patch) load_matrices(a[patch], swizzled(input, rows[patch], 2 * k + lane / 16));
-    const u32 columns = swizzled(weights, lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2);
+  for (int j = 0; j < Columns / 16; ++j) {
+    u32 b[4];
+    load_matrices(b, columns + 16 * j * kRowBytes);
 #pragma unroll
-    for (int j = 0; j < Columns / 16; ++j) {
-      u32 b[4];
-      load_matrices(b, columns + 16 * j * kRowBytes);
-#pragma unroll
-      for (int patch = 0; patch < 2; ++patch) {
-        mma(sums.of_patch[patch] + 8 * j, a[patch], b[0], b[1]);
-        mma(sums.of_patch[patch] + 8 * j + 4, a[patch], b[2], b[3]);
-      }
+    for (int patch = 0; patch < Patches; ++patch) {
+      mma(sums.of_patch[patch] + 8 * j, a[patch], b[0], b[1]);
+      mma(sums.of_patch[patch] + 8 * j + 4, a[patch], b[2], b[3]);
     }
   }
 }
 
-template <int Columns, bool Haloed>
+template <int Rows, int Columns, bool Haloed, int Stages>
 __global__ void __launch_bounds__(128, 2) product_portable(const __grid_constant__ Product p) {
-  constexpr int kWeightBytes = Columns * kRowBytes, kPixelBytes = 128 * kRowBytes;
-  const u32 weights = shared_base(), input = weights + kStages * kWeightBytes;
-  const Work work = work_at<2, Columns>(p, blockIdx.x);
-  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 16;
-  const int halo_width = 15 * p.stride + p.window_width.value, halo_height = 7 * p.stride + p.window_height;
-
-  Pixel corners[4];
+  static_assert(!Haloed || Stages <= 2, "a halo's slot is found by counting the halos so far");
+  constexpr int kPatches = Rows / 64, kWeightBytes = Columns * kRowBytes;
+  const Work work = work_at<kPatches, Columns>(p, blockIdx.x);
+  Pixel corners[kPatches];
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    corners[i] =
-        window_corner(p, pixel_at(p, work.patch + i / 2, Haloed ? 0 : threadIdx.x / 4 + i % 2 * 32), work.phase);
+  for (int i = 0; i < kPatches; ++i)
+    corners[i] = window_corner(p, pixel_at(p, work.patch + i, Haloed ? 0 : threadIdx.x / 8), work.phase);
+  const int halo_width = (8 * kPatches - 1) * p.stride + p.window_width.value;
+  const Halo halo = {corners[0], halo_width, halo_width * (7 * p.stride + p.window_height),
+                     u32(65536 / halo_width + 1)};
 
+  auto& terms = shared_at<Terms<Rows, Columns>>(shared_base());
+  const u32 weights = shared_base() + sizeof(terms), inputs = weights + Stages * kWeightBytes;
+  const int input_bytes = (Haloed ? halo.pixels : Rows) * kRowBytes;
+  int halos_copied = 0, halos_used = 0;
+
+  Line lines[kPatches];
+
+  const auto aim = [&](int index) {
+    const bool moved = index == work.first_step || p.taps.value > 1 || p.sources[1].data;
+    if (Haloed || !moved) return;
+#pragma unroll
+    for (int i = 0; i < kPatches; ++i) lines[i].aim(p, corners[i], step_at(p, index));
+  };
   const auto fetch = [&](int index, int stage) {
-    if (index < work.end_step) {
-      const Step step = step_at<32>(p, index);
-      copy_weights<Columns>(weights + stage * kWeightBytes, p, work, step);
-      if constexpr (!Haloed) copy_pixels(input + stage * kPixelBytes, p, corners, step);
+    copy_weights<Columns>(weights + stage * kWeightBytes, p, work, index);
+    if constexpr (Haloed) {
+      if (const Step step = step_at(p, index); opens_halo(work, index, step) && index < work.end_step)
+        halo.copy(inputs + halos_copied++ % Stages * input_bytes, p, step);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPatches; ++i)
+        lines[i].copy(inputs + stage * input_bytes + 64 * i * kRowBytes, index < work.end_step);
     }
     commit_copies();
   };
 
   await_previous_kernel();
 #pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) fetch(work.first_step + stage, stage);
-  Sums<2, Columns> sums;
+  for (int stage = 0; stage < Stages - 1; ++stage) aim(work.first_step + stage), fetch(work.first_step + stage, stage);
+  terms.template gather<128>(p, work);
+  Sums<kPatches, Columns> sums;
   sums.begin(p, work);
 
-  for (int index = work.first_step, stage = 0; index < work.end_step; ++index, stage = (stage + 1) % kStages) {
-    int rows[2] = {row, row + 64};
-    if constexpr (Haloed) {
-      const Step step = step_at<32>(p, index);
-      if (step.tap == 0 || index == work.first_step) {
-        __syncthreads();
-        load_halo(input, p, corners[0], halo_width, halo_height, step);
-      }
-      rows[0] = (row / 8 * p.stride + step.dy) * halo_width + row % 8 * p.stride + step.dx;
-      rows[1] = rows[0] + 8 * p.stride;
+  const int row = threadIdx.x / 32 * 16 + threadIdx.x % 16;
+  for (int index = work.first_step, stage = 0; index < work.end_step; ++index, stage = (stage + 1) % Stages) {
+    aim(index + Stages - 1);
+    if constexpr (Stages == 1) {
+      __syncthreads();
+      fetch(index, 0);
     }
-    await_copies<kStages - 2>();
+    const Step step = step_at(p, index);
+    const bool opens = Haloed && opens_halo(work, index, step);
+    halos_used += opens;
+    const u32 input = inputs + (Haloed ? (halos_used - 1) % Stages : stage) * input_bytes;
+    await_copies<(Stages > 1 ? Stages - 2 : 0)>();
+    if (opens && step.windowed && p.affine) {
+      float affine[16];
+      load_affine(affine, p, halo.corner.n, step);
+      halo.normalize(input, p, step, affine);
+    }
     __syncthreads();
-    fetch(index + kStages - 1, (stage + kStages - 1) % kStages);
-    multiply(sums, input + (Haloed ? 0 : stage * kPixelBytes), rows, weights + stage * kWeightBytes);
+
+    int rows[kPatches];
+#pragma unroll
+    for (int i = 0; i < kPatches; ++i)
+      rows[i] =
+          Haloed ? (row / 8 * p.stride + step.dy) * halo.width + (8 * i + row % 8) * p.stride + step.dx : 64 * i + row;
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) {
+      multiply(sums, input, rows, weights + stage * kWeightBytes, slice);
+      if (Stages > 1 && slice == 0) fetch(index + Stages - 1, (stage + Stages - 1) % Stages);
+    }
   }
+  await_copies<0>();  // the zeros past the last step, before the epilogue takes their place
+  sums.add(p, terms, 0);
   sums.end(p, work, weights, 0);
 }

@@ -57,6 +57,19 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The compiler would branch round a value's whole computation, and so keep it from overlapping with the next one's.
+DEVICE void store_if(bool wanted, void* to, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(v.x), "r"(v.y));
+}
+
+DEVICE void store_if(bool wanted, void* to, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
+               "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Copies 16 bytes, or writes zeros without reading.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {
 #if __CUDA_ARCH__ >= 800

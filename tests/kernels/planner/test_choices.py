@@ -52,14 +52,10 @@ def test_tile(cuda, tile, splits, monkeypatch):
         if not problem.is_linear:
             return Choice("direct" if tile.haloed else "implicit", tile, splits, tile.haloed and problem.normalizes)
 
-    def for_linears(problem):
-        if not (problem.gated and (splits > 1 or tile.columns % 64)):
-            return Choice("gemm", tile, splits)
-
     check(cuda, convolutions(), for_convolutions, monkeypatch)
     if not tile.haloed:
         monkeypatch.undo()
-        check(cuda, linears(), for_linears, monkeypatch)
+        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits), monkeypatch)
 
 
 @pytest.mark.parametrize(("band", "splits"), [(1, 1), (4, 3)])
