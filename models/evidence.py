@@ -1,7 +1,6 @@
 """Settling a model's settings from what its files show. Each choice keeps its reason."""
 
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -9,8 +8,9 @@ from typing import Any, get_args
 
 from sdcli.models.architecture import INPAINTING_INPUTS, Architecture
 from sdcli.models.errors import ModelError
-from sdcli.models.families import SD2, SDXL
+from sdcli.models.families import SD1, SD2, SDXL
 from sdcli.models.files.checkpoint import Checkpoint
+from sdcli.models.files.sidecar import yaml_prediction
 from sdcli.models.networks.vae import ZOOM
 from sdcli.models.settings import Prediction, Settings
 
@@ -28,7 +28,6 @@ _RECORD_TYPES: dict[str, Callable[[Any], bool]] = {
     "scheduler": lambda value: value is None or type(value) is str,
 }
 _PREDICTIONS: dict[str, Prediction] = {"epsilon": "eps", "eps": "eps", "v": "v", "v_prediction": "v", "sample": "x0"}
-_MAX_YAML_BYTES = 1 << 20
 
 
 def settle(
@@ -67,7 +66,8 @@ def settle(
         size, why = stated or usual or (family.size, f"usual for {family.title}")
         settings = _because(settings, "size", why, size=size)
 
-    scale = _record(vae).get("latent_scale") or vae.configs.get("vae", {}).get("scaling_factor")
+    config = vae.configs.get("vae")  # those older than SDXL leave the scale out
+    scale = config.get("scaling_factor", SD1.latent_scale) if config else _record(vae).get("latent_scale")
     if _RECORD_TYPES["latent_scale"](scale) and scale != family.latent_scale:
         why = f"the VAE's own: it may not be made for {family.title}"
         settings = _because(settings, "latent_scale", why, latent_scale=scale)
@@ -103,8 +103,7 @@ def _because(settings: Settings, key: str, reason: str, **changes: Any) -> Setti
 
 def _stated_predictions(checkpoint: Checkpoint) -> Iterator[tuple[Prediction, str]]:
     """Best evidence first."""
-    yaml = _yaml_beside(checkpoint)
-    if re.search(r"^[ \t]*(?:parameterization:[ \t]*[\"']?v\b|target:[ \t]*\S*\.VScaling\b)", yaml, re.MULTILINE):
+    if yaml_prediction(checkpoint.files) == "v":
         yield "v", "the .yaml beside the file"
     if record := _record(checkpoint):
         yield record["prediction"], _RECORDED
@@ -126,22 +125,12 @@ def _sd2_predictions(
     modelspec = checkpoint.metadata.get("modelspec.architecture", "")
     if modelspec.startswith(("stable-diffusion-v2-768-v", "stable-diffusion-v2-512")):
         yield "v" if "768-v" in modelspec else "eps", "modelspec metadata"
-    if "unet_config" in _yaml_beside(checkpoint):
+    if yaml_prediction(checkpoint.files) == "eps":
         yield "eps", "the .yaml beside the file"
     if architecture.unet.inputs == INPAINTING_INPUTS:
         yield "eps", "SD 2.x inpainting"
     if _is_sd_turbo(checkpoint):
         yield "eps", settings.reasons["few_step"]
-
-
-def _yaml_beside(checkpoint: Checkpoint) -> str:
-    if len(checkpoint.files) != 1 or not os.path.isfile(path := checkpoint.files[0].with_suffix(".yaml")):
-        return ""
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_MAX_YAML_BYTES)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _zero_snr(checkpoint: Checkpoint) -> str | None:

@@ -68,7 +68,7 @@ def _seeded(name: str, shape: tuple[int, ...]) -> Stored:
         turned = _pool_twice(mean, spread)[start : start + _POOL]
         return np.resize(turned[: prod(shape)], prod(shape)).view(np.uint8)
 
-    return Stored(name, shape, "F16", read)
+    return Stored(name, shape, "F16", cache(read) if ".embeddings." in name else read)  # read for every prompt
 
 
 @cache

@@ -6,6 +6,7 @@ the names of the original LDM code, and OpenCLIP's for some text encoders.
 
 import re
 from collections.abc import Container, Iterable, Mapping
+from functools import cached_property
 from itertools import count
 
 from sdcli.models.families import Family
@@ -39,8 +40,9 @@ class Renaming:
     def __call__(self, name: str) -> str:
         return self._pattern.sub(lambda match: self.pairs[match[0]], name)
 
-    def reverse(self, name: str) -> str:
-        return Renaming({new: old for old, new in self.pairs.items()})(name)
+    @cached_property
+    def reverse(self) -> "Renaming":
+        return Renaming({new: old for old, new in self.pairs.items()})
 
 
 _UNET = Renaming({

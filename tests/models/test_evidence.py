@@ -7,6 +7,7 @@ import pytest
 
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.weights import Stored
+from sdcli.models.errors import ModelError
 from sdcli.models.evidence import settle
 from sdcli.models.files.checkpoint import Checkpoint
 from sdcli.models.load import load_model
@@ -15,6 +16,7 @@ from tests.models.support import save, save_folder, single_file_arrays
 from tests.references.cases import ARCHITECTURES, small_model
 
 EMPTY = np.empty(0, np.float32)
+SGM_YAML = "model: {params: {denoiser_config: {params: {scaling_config: {target: sgm.denoiser_scaling.VScaling}}}}}"
 
 
 def checkpoint(folder, name="model", markers=(), yaml=None, **fields):
@@ -39,8 +41,9 @@ PREDICTIONS = {
     ),
     "modelspec-768": ("sd2", {"metadata": {"modelspec.architecture": "stable-diffusion-v2-768-v"}}, ("v", False, 768)),
     "yaml": ("sd2", {"yaml": '\ufeffmodel:\r\n  params:\r\n    parameterization: "v"\r\n'}, ("v", False, 768)),
-    "yaml-scaling": ("sdxl", {"yaml": "  target: sgm.modules.denoiser_scaling.VScaling\n"}, ("v", False, 1024)),
-    "yaml-comment": ("sd2", {"yaml": "# parameterization: v\nunet_config: {}\n"}, ("eps", False, 512)),
+    "yaml-scaling": ("sdxl", {"yaml": SGM_YAML}, ("v", False, 1024)),
+    "yaml-comment": ("sd2", {"yaml": "model:\n  params:\n    # parameterization: v\n    a: 1\n"}, ("eps", False, 512)),
+    "yaml-of-something-else": ("sd1", {"yaml": "model: mine"}, ("eps", False, 512)),
     "sd-turbo": ("sd2", {"markers": ["conditioner.embedders.0.model.ln_final.weight"]}, ("eps", False, 512)),
     "lightning-1-step": ("sdxl", {"name": "sdxl_lightning_1step_x0"}, ("x0", False, 1024)),
     "sdxl-turbo": ("sdxl", {"name": "sd_xl_turbo_1.0_fp16"}, ("eps", False, 512)),
@@ -69,6 +72,17 @@ def test_prediction_zero_snr_and_size(tmp_path, family, evidence, expected):
 def test_few_step_defaults(tmp_path, family, name, expected):
     settings = settled(family, checkpoint(tmp_path, name))
     assert (settings.steps, settings.cfg_scale, settings.sampler, settings.scheduler) == expected
+
+
+@pytest.mark.parametrize("yaml", ["model: [", "[" * 2000, "#" * 100_000], ids=["unclosed", "deep", "long"])
+def test_a_yaml_that_cannot_be_read_is_not_passed_over(tmp_path, yaml):
+    with pytest.raises(ModelError, match=r"cannot read .*model.yaml"):
+        settled("sd1", checkpoint(tmp_path, yaml=yaml))
+
+
+def test_a_vae_made_for_another_family_is_pointed_out(tmp_path):
+    settings = settled("sdxl", checkpoint(tmp_path), checkpoint(tmp_path, configs={"vae": {"latent_channels": 4}}))
+    assert settings.choices()[-1] == "latent scale 0.18215 (the VAE's own: it may not be made for SDXL)"
 
 
 def test_an_override_needs_no_evidence(tmp_path):
