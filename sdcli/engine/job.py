@@ -12,8 +12,8 @@ from sdcli.models.model import Model
 from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.prompts.chunks import Chunk, PromptReader
 from sdcli.prompts.syntax import parse
-from sdcli.request import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS, Request
-from sdcli.sampling.names import USUAL_SCHEDULER
+from sdcli.request import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS, Request, checked
+from sdcli.sampling.names import USUAL_SCHEDULER, sampler_named, scheduler_named
 from sdcli.sampling.schedules import NoiseLevels
 
 _LCM_LEVELS = 50
@@ -60,9 +60,9 @@ def settle(
     request: Request, model: Model, levels: NoiseLevels, reader: PromptReader, notify: Callable[[str], None]
 ) -> Job:
     usual = model.settings
-    steps = request.steps or usual.steps or 20
-    sampler = request.sampler or usual.sampler or "dpm++2m"
-    scheduler = request.scheduler or usual.scheduler or USUAL_SCHEDULER[sampler]
+    steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
+    sampler, _ = sampler_named(request.sampler or usual.sampler or "dpm++2m")
+    scheduler = scheduler_named(request.scheduler or usual.scheduler or USUAL_SCHEDULER[sampler])
     if scheduler == "lcm" and max(steps, request.hires_steps or 0) > _LCM_LEVELS:
         raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
     cfg_scale = (usual.cfg_scale or 7.0) if request.cfg_scale is None else request.cfg_scale
