@@ -6,35 +6,19 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 from sdcli.kernels.cuda.compiler import binary_of, compiler_version, target_of
+from sdcli.kernels.cuda.context import Context, checked
 from sdcli.kernels.cuda.device import Action
-from sdcli.kernels.errors import DeviceError, MemoryShortage
+from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.planner.card import Card, tensor_rate
 from sdcli.kernels.planner.launch import Kernel, Launch, TensorMap
 
 OLDEST_ARCH = 75
 
 
-def checked(result: tuple[Any, ...]) -> Any:
-    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryShortage("the memory that was free a moment ago is gone: another program may have taken it")
-    if result[0]:
-        raise DeviceError(f"CUDA failed with {result[0].name}")
-    return result[-1]
-
-
 class Driver:
-    def __init__(self, index: int, arch: str | None) -> None:
-        try:
-            (status,) = cu.cuInit(0)
-        except RuntimeError as error:  # the library is missing
-            raise DeviceError("no NVIDIA driver was found: install one to use a GPU") from error
-        if status:
-            raise DeviceError(f"NVIDIA's driver offers no GPU ({status.name})")
-        self._driver_version = checked(cu.cuDriverGetVersion())
-        if index >= (count := checked(cu.cuDeviceGetCount())):
-            raise DeviceError(f"there is no GPU {index}: this machine has {count}")
-        device = checked(cu.cuDeviceGet(index))
-        native = _describe(device)
+    def __init__(self, context: Context, arch: str | None) -> None:
+        self._context, self._driver_version = context.handle, checked(cu.cuDriverGetVersion())
+        native = _describe(context.device)
         if native.arch < OLDEST_ARCH:
             raise DeviceError(f"{native.name} is sm_{native.arch}, and the kernels need sm_{OLDEST_ARCH} or later")
         self.card = native.limited_to(arch) if arch else native
@@ -42,7 +26,6 @@ class Driver:
         if compiler_version()[0] > (major := self._driver_version // 1000):
             raise DeviceError(f"the driver is for CUDA {major}: update it, or install sdcli with its cuda12 extra")
 
-        self._context = checked(cu.cuDevicePrimaryCtxRetain(device))
         self.enter()
         self._stream, self._side_stream = (
             checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)

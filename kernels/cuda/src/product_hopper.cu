@@ -189,10 +189,10 @@ __global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __
     if (threadIdx.x == 32) block.feed_weights();
     if (threadIdx.x >= 64) block.feed_terms();
   } else if (Haloed && warpgroup == 3) {
-    shrink_registers<56>();
+    shrink_registers<72>();
     if (p.affine) block.normalize_inputs();
   } else {
-    grow_registers<Haloed ? 208 : 232>();
+    grow_registers<Haloed ? 200 : 232>();
     block.multiply(warpgroup - 1);
   }
 }
