@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from sdcli.kernels.errors import Error
 
+OUT_OF_MEMORY = "This machine ran out of memory. Ask for a smaller picture, or close other programs."
+
 
 class RequestError(Error):
     """A setting is wrong, whatever the model and the machine."""

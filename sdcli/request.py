@@ -84,6 +84,22 @@ class Request:
         return replace(self, batch_count=1, seed=None if self.seed is None else (self.seed + index) % SEEDS)
 
 
+def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Request:
+    """Settings over defaults, such as a picture's or a batch's. A setting that would have no effect is an error."""
+    settings = dict(defaults or {})
+    if "sampler" in asked and sampler_named(asked["sampler"])[1]:
+        settings.pop("scheduler", None)
+    if "hires_scale" in asked:
+        settings |= {"hires_width": None, "hires_height": None}
+    request = Request(**{**settings, **asked})
+    for name in asked:
+        if name.startswith("hires_") and not request.hires and "hires" not in asked:
+            raise RequestError(f"--{name.replace('_', '-')} has no effect without --hires.")
+        if name == "strength" and request.init_img is None:
+            raise RequestError("strength has no effect without a picture to repaint (init_img).")
+    return request
+
+
 @cache
 def _accepted() -> dict[str, tuple[Any, ...]]:
     """Each field's types, or its literal values."""

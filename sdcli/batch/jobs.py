@@ -4,20 +4,25 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sdcli.errors import FileError, RequestError
 from sdcli.files import failing_as
+from sdcli.kernels.errors import Error
 from sdcli.pictures.formats import check_format
-from sdcli.request import Request, checked
+from sdcli.request import Request, checked, request_from
 
 MAX_BYTES = 256 * 2**20
 MAX_PICTURES = 1_000_000
 _ERRORS_SHOWN = 10
-_WHOLE_RUN = ("model", "vae", "diffusion_model", "prediction", "type", "device", "arch", "max_vram")
+_WHOLE_RUN = (
+    "model", "vae", "diffusion_model", "prediction", "type", "device", "arch", "max_vram", "lora_model_dir", "embd_dir",
+    "format", "overwrite", "no_metadata",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -27,29 +32,46 @@ class Line:
     output: str | None  # relative to the output folder
 
 
-def read_jobs(source: str, defaults: Request, *, extension: str = ".png", metadata: bool = True) -> list[Line]:
+class Faults:
+    """The errors of a file's lines, to be reported together."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    @contextmanager
+    def on_line(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._messages.append(f"line {number}: {error}")
+        if len(self._messages) == _ERRORS_SHOWN:
+            self.raise_any()
+
+    def raise_any(self) -> None:
+        if self._messages:
+            raise FileError("\n".join(["No job was run, because of:", *self._messages]))
+
+
+def read_jobs(
+    source: str, defaults: Mapping[str, Any], *, extension: str = ".png", metadata: bool = True
+) -> list[Line]:
     """All jobs of a file, or of standard input for "-". A fault in any of them is an error."""
     label = "standard input" if source == "-" else source
     text = _read_text(source, label)
     # A prompt may open with a brace, but not with a brace and a quotation mark.
-    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*+\[?\s*+\{\s*+"', text)
-    lines, errors, pictures = [], [], 0
+    is_json = source.lower().endswith((".jsonl", ".ndjson", ".json")) or re.match(r"\s*+\[?\s*+\{\s*+[\"'“]", text)
+    lines, faults, pictures = [], Faults(), 0
     for number, written in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (written := written.strip()):
             continue
-        try:
+        with faults.on_line(number):
             line = _job(number, _json_object(written) if is_json else {"prompt": written}, defaults)
             check_format(Path(line.output).suffix if line.output else extension, line.request, metadata)
             lines.append(line)
             pictures += line.request.batch_count
-        except RequestError as error:
-            errors.append(f"{label}, line {number}: {error}")
         if pictures > MAX_PICTURES:
             raise FileError(f"{label} asks for more than {MAX_PICTURES:,} pictures. Split it.")
-        if len(errors) == _ERRORS_SHOWN:
-            break
-    if errors:
-        raise FileError("\n".join(errors))
+    faults.raise_any()
     if not lines:
         raise FileError(f"{label} holds no jobs.")
     return lines
@@ -91,7 +113,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _job(number: int, written: Mapping[str, Any], defaults: Request) -> Line:
+def _job(number: int, written: Mapping[str, Any], defaults: Mapping[str, Any]) -> Line:
     values = {key: value for key, value in written.items() if value is not None}
     for key in ("init_img", "mask", "output"):
         if isinstance(name := values.get(key), str):
@@ -100,9 +122,9 @@ def _job(number: int, written: Mapping[str, Any], defaults: Request) -> Line:
     if shared := next((key for key in _WHOLE_RUN if key in values), None):
         raise RequestError(f"{shared} is the same for all jobs. Give it on the command line.")
     settings = {key: checked(key, value) for key, value in values.items()}
-    if "prompt" not in settings and not defaults.prompt:
+    if "prompt" not in settings and "prompt" not in defaults:
         raise RequestError("The job has no prompt.")
-    return Line(number, replace(defaults, **settings), None if output is None else _name_inside(output))
+    return Line(number, request_from(settings, defaults), None if output is None else _name_inside(output))
 
 
 def _name_inside(output: object) -> str:

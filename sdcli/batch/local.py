@@ -8,6 +8,7 @@ from pathlib import Path
 from sdcli.batch.tasks import Failure, Task
 from sdcli.engine.engine import Engine
 from sdcli.engine.report import Report
+from sdcli.errors import OUT_OF_MEMORY
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 
@@ -24,6 +25,8 @@ def make(engine: Engine, task: Task, *, metadata: bool, progress: Progress | Non
         result = engine.generate(task.request, progress)
     except Error as error:
         return Failure(task.line, str(error))
+    except MemoryError:
+        return Failure(task.line, OUT_OF_MEMORY)
     return Made(task, partial(result.pictures[0].encode, Path(task.file).suffix, metadata=metadata), result.report)
 
 

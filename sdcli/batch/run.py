@@ -1,6 +1,6 @@
 """One run of a batch: what is left to do, and what became of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ class Run:
     def __init__(
         self,
         manifest: Manifest,
-        expanded: Iterable[Task | Failure],
+        wanted: Sequence[Task],
         *,
         on_picture: Callable[[Task, Path], None],
         on_failure: Callable[[Failure], None],
@@ -26,14 +26,9 @@ class Run:
         self.failures: dict[int, Failure] = {}  # the first of each line
         self.tasks: list[Task] = []
 
-        items = list(expanded)
-        wanted = [item for item in items if isinstance(item, Task)]
         missing = manifest.missing(wanted)
         self.skipped = len(wanted) - len(missing)
         manifest.tidy(missing)
-        for item in items:
-            if isinstance(item, Failure):
-                self._fail(item)
         for task in missing:
             try:
                 manifest.check(task)

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
-from sdcli.batch.jobs import Line
-from sdcli.kernels.errors import Error
+from sdcli.batch.jobs import Faults, Line
+from sdcli.engine.engine import Engine
 from sdcli.pictures.hashes import stamp
 from sdcli.request import RANDOM_SEEDS, Request
 
+Stamps = list[tuple[str, int, int]]  # the name, size and time of each file that a job uses
 _DEFAULTS = vars(Request())
 
 
@@ -32,23 +33,27 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-def expand(
-    lines: Sequence[Line], files: Callable[[Request], list[Path]], *, run: str, salt: str, extension: str
-) -> Iterator[Task | Failure]:
+def check(lines: Sequence[Line], engine: Engine) -> list[Stamps]:
+    """Tries each job's settings against the model, and finds its files. Input pictures are read only in their turn."""
+    stamps, faults = [], Faults()
+    for line in lines:
+        with faults.on_line(line.number):
+            engine.settle(replace(line.request, init_img=None, mask=None))
+            stamps.append([(path.name, *stamp(path)[1:]) for path in engine.files(line.request)])
+    faults.raise_any()
+    return stamps
+
+
+def expand(lines: Sequence[Line], stamps: Sequence[Stamps], *, run: str, salt: str, extension: str) -> Iterator[Task]:
     """`run` stands for the options that all jobs share. Random seeds follow from `salt`, so a rerun draws the same.
 
     A key leaves out the line number: adding or moving jobs does not make the others new.
     """
     repeats: Counter[str] = Counter()
-    for place, line in enumerate(lines, 1):
+    for place, (line, files) in enumerate(zip(lines, stamps, strict=True), 1):
         request = line.request
-        try:
-            stamps = [(path.name, *stamp(path)[1:]) for path in files(request)]
-        except Error as error:
-            yield Failure(line.number, str(error))
-            continue
         settings = [(name, str(value)) for name, value in vars(request.single(0)).items() if value != _DEFAULTS[name]]
-        job = _digest(run, sorted(settings), stamps, line.output or extension)
+        job = _digest(run, sorted(settings), files, line.output or extension)
         repeats[job] += 1
         if request.seed is None:
             request = replace(request, seed=int(_digest(salt, job, repeats[job]), 16) % RANDOM_SEEDS)

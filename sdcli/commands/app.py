@@ -10,7 +10,7 @@ import typer
 from sdcli import __version__
 from sdcli.commands import batch, bench, convert, generate, inspect, plan
 from sdcli.commands.console import notice
-from sdcli.errors import RequestError
+from sdcli.errors import OUT_OF_MEMORY, RequestError
 from sdcli.kernels.errors import Error
 
 
@@ -73,6 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         notice(f"Error: {error}")
         sys.exit(2 if isinstance(error, RequestError) else 1)
     except MemoryError:
-        notice("Error: This machine ran out of memory. Ask for a smaller picture, or close other programs.")
+        notice(f"Error: {OUT_OF_MEMORY}")
+        sys.exit(1)
+    except OSError as error:  # such as a full disk under standard output
+        notice(f"Error: {error}")
         sys.exit(1)
     sys.exit(0)

@@ -61,7 +61,7 @@ def batch(
     from sdcli.batch.jobs import read_jobs
     from sdcli.batch.manifest import Manifest, sole_batch_in
     from sdcli.batch.run import Run
-    from sdcli.batch.tasks import expand
+    from sdcli.batch.tasks import check, expand
     from sdcli.engine.devices import check_device
 
     check_device(**vars(device))
@@ -72,9 +72,11 @@ def batch(
     elif workers is not None:
         raise RequestError("--workers has no effect without --ray.")
     extension, metadata = f".{format}", not no_metadata
-    lines = read_jobs(file, Request(**given(settings, hires, inputs)), extension=extension, metadata=metadata)
+    defaults = given(settings, hires, inputs)
+    Request(**defaults | {"mask": None})  # checks the options alone; each job may bring the mask's picture
+    lines = read_jobs(file, defaults, extension=extension, metadata=metadata)
 
-    report, stdout = Report(), sys.stdout
+    report, stdout, notify = Report(), sys.stdout, lru_cache(notice)
     images: list[dict[str, Any]] = []
 
     def announce(task: "Task", path: Path) -> None:
@@ -85,18 +87,20 @@ def batch(
     with sole_batch_in(output), ProgressBar() as bar:
         manifest = Manifest(output, overwrite=overwrite)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
-            engine = open_engine(model, device if ray is None else DeviceOptions("cpu"), folders)
+            engine = open_engine(model, device if ray is None else DeviceOptions("cpu"), folders, notify=notify)
+            stamps = check(lines, engine)
+            report.device = engine.backend.name  # a missing GPU ends the run here, and does not fail each job
         shared = ascii((engine.model.name, model.prediction, model.type, metadata))
         run = Run(
             manifest,
-            expand(lines, engine.files, run=shared, salt=manifest.salt, extension=extension),
+            list(expand(lines, stamps, run=shared, salt=manifest.salt, extension=extension)),
             on_picture=announce,
             on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
         )
         if ray is None or not run.tasks:
             outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
         else:
-            options, notify = given(model, device, folders), lru_cache(notice)
+            options = given(model, device, folders)
             outcomes = cluster.make_all(ray, run.tasks, options, workers=workers, metadata=metadata, notify=notify)
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))

@@ -20,10 +20,10 @@ from sdcli.commands.options import (
     given,
     spread,
 )
-from sdcli.commands.session import describe, open_engine, request_from
+from sdcli.commands.session import describe, open_engine
 from sdcli.errors import FileError, RequestError
 from sdcli.pictures.record import Record
-from sdcli.request import Request
+from sdcli.request import Request, request_from
 
 if TYPE_CHECKING:
     from sdcli import Engine, Report
@@ -139,7 +139,6 @@ def _read_settings(source: Path, *, repaints: bool) -> Record:
         notice(f"sdcli cannot honour these settings of {source}: {'; '.join(unhonoured[:40])}.")
     if "strength" in record.settings and not repaints:
         notice(f"{source} was repainted from another picture. To repeat it, use img2img with --from and -i.")
-    if repaints and record.settings.get("hires"):
-        notice(f"The second pass of {source} is left out, since img2img has none.")
-        return replace(record, settings={**record.settings, "hires": False})
+    if repaints and "strength" not in record.settings:  # its size and second pass were those of txt2img
+        return replace(record, settings={**record.settings, "width": None, "height": None, "hires": False})
     return record

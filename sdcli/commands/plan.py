@@ -15,7 +15,8 @@ from sdcli.commands.options import (
     given,
     spread,
 )
-from sdcli.commands.session import budget_line, open_engine, request_from
+from sdcli.commands.session import budget_line, open_engine
+from sdcli.request import request_from
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Plan

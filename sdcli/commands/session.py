@@ -1,13 +1,11 @@
 """From options to an engine, and from its report to text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sdcli.commands.console import notice, table
 from sdcli.commands.options import DeviceOptions, FolderOptions, ModelOptions, given
-from sdcli.errors import RequestError
-from sdcli.request import Request
 
 if TYPE_CHECKING:
     from sdcli import Engine, Report
@@ -19,21 +17,14 @@ def open_engine(
     folders: FolderOptions | None = None,
     *,
     default_model: str | None = None,
+    notify: Callable[[str], None] | None = None,
 ) -> "Engine":
     from sdcli import load
 
     options: dict[str, Any] = {"model": default_model} | given(model, device, folders or FolderOptions())
-    engine = load(**options, notify=lru_cache(notice))  # each notice is given once
+    engine = load(**options, notify=notify or lru_cache(notice))  # each notice is given once
     notice(f"{engine.model.name}: {engine.model.settings.describe()}")
     return engine
-
-
-def request_from(options: Mapping[str, Any], recorded: Mapping[str, Any] | None = None) -> Request:
-    """The options given, over a picture's settings."""
-    request = Request(**{**(recorded or {}), **options})
-    if not request.hires and (idle := next((name for name in options if name.startswith("hires_")), None)):
-        raise RequestError(f"--{idle.replace('_', '-')} has no effect without --hires.")
-    return request
 
 
 def budget_line(concessions: Sequence[str]) -> list[str]:

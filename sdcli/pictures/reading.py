@@ -49,11 +49,11 @@ def read_picture(path: Path) -> Image.Image:
 
 
 def read_mask(path: Path, size: tuple[int, int]) -> Image.Image:
-    """255 where to repaint and 0 elsewhere. As in webui, a mask with any transparency is read from its alpha."""
+    """255 where to repaint and 0 elsewhere. As in webui, a mask with transparent parts is read from its alpha."""
     with opened(path) as image:
         rgba = _upright_rgba(image)
     alpha = rgba.getchannel("A")
-    levels = rgba.convert("L") if alpha.getextrema()[0] == 255 else alpha
+    levels = alpha if any(alpha.histogram()[:128]) else rgba.convert("L")
     return levels.resize(size, Image.Resampling.BILINEAR).point([0] * 128 + [255] * 128)
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given, settings
@@ -18,9 +19,11 @@ from sdcli.batch.cluster import ClusterError, _actors
 from sdcli.batch.jobs import read_jobs
 from sdcli.batch.manifest import Manifest, sole_batch_in
 from sdcli.batch.tasks import expand
+from sdcli.engine.pipeline import Pipeline
 from sdcli.errors import FileError
-from tests.sdcli.references.cases import input_picture
-from tests.sdcli.support import QUICK, SDCLI, files, same_pixels, save_lora
+from sdcli.pictures.formats import read_record
+from tests.sdcli.references.cases import input_picture, mask
+from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
 
 BATCH = ["batch", "jobs.jsonl", "-o", "out", *QUICK, "--device", "cpu"]
 
@@ -47,7 +50,7 @@ def test_ways_of_saving_change_nothing(first, ending, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     want = Request(prompt="{a} 猫\u2028fox", seed=3)
     for source in ("jobs.txt", "-"):
-        assert [(line.number, line.request) for line in read_jobs(source, Request(seed=3))] == [(2, want), (4, want)]
+        assert [(line.number, line.request) for line in read_jobs(source, {"seed": 3})] == [(2, want), (4, want)]
 
 
 WRONG = {
@@ -56,6 +59,12 @@ WRONG = {
     '{"prompt": "a", "prompt": "b"}': "twice",
     '{"prompt": "a", "model": "b"}': "command line",
     '{"prompt": "[a|b]"}': "not supported",
+    '{"prompt": "a", "lora_model_dir": "b"}': "command line",
+    '{"prompt": "a", "hires_scale": 2}': "no effect",
+    '{"prompt": "a", "strength": 0.5}': "no effect",
+    '{"prompt": "<lora:absent>"}': "no LoRA 'absent'",
+    '{"prompt": "a", "init_img": "absent.png"}': "Cannot read absent.png",
+    '{"prompt": "a", "hires": true, "width": 8000}': "16000x128",
     '{"seed": 1}': "no prompt",
     '{"prompt": "a",': "not JSON",
     '["a"]': "one object",
@@ -73,11 +82,46 @@ def test_one_wrong_line_stops_everything(cli, line):
     assert (run.status, os.listdir()) == (1, ["jobs.jsonl"]) and re.search(f"line 3: .*{WRONG[line]}", run.err)
 
 
+@pytest.mark.parametrize("line", ["{'prompt': 'a fox'}", "{“prompt”: “a fox”}"])
+def test_wrong_quotation_marks_are_not_drawn(line):
+    Path("jobs.txt").write_text(line, "utf-8")
+    with pytest.raises(FileError, match="line 1: This is not JSON"):
+        read_jobs("jobs.txt", {})
+
+
+def test_options_are_defaults(cli):
+    input_picture().save("in.png")
+    mask().save("mask.png")
+    write_jobs({"init_img": "in.png", "sampler": "Euler Exponential", "output": "a.png"})
+    assert cli(*BATCH, "--steps", 0).status == 2
+    assert cli(*BATCH, "--mask", "mask.png", "--scheduler", "karras", "-W", 72).status == 0
+    assert np.array_equal(pixels("out/a.png")[40:], pixels("in.png")[40:])
+    assert read_record(Path("out/a.png"))[0].settings["scheduler"] == "exponential"
+
+
+def test_missing_gpu_is_one_error(cli):
+    write_jobs({}, {})
+    run = cli(*BATCH, "--device", "cuda")
+    assert (run.status, run.err.count("no GPU was found"), files()) == (1, 1, ["jobs.jsonl"])
+
+
+def test_job_that_runs_out_of_memory_fails_alone(cli, monkeypatch):
+    def short_once(*arguments):
+        monkeypatch.setattr(Pipeline, "picture", picture)
+        raise MemoryError
+
+    picture = Pipeline.picture
+    monkeypatch.setattr(Pipeline, "picture", short_once)
+    write_jobs({}, {})
+    report = cli(*BATCH, "--json").json
+    assert [[each["line"] for each in report[key]] for key in ("failed", "images")] == [[1], [2]]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_other_encodings_are_named(encoding):
     Path("jobs.txt").write_text("a café" if encoding == "cp1252" else "a fox", encoding)
     with pytest.raises(FileError, match="not UTF-8"):
-        read_jobs("jobs.txt", Request())
+        read_jobs("jobs.txt", {})
 
 
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=2)
@@ -88,7 +132,7 @@ VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | 
 def test_any_job_is_read_or_refused_by_line(job):
     write_jobs(job)
     try:
-        assert len(read_jobs("jobs.jsonl", Request())) == 1
+        assert len(read_jobs("jobs.jsonl", {})) == 1
     except FileError as error:
         assert "line 1" in str(error)
 
@@ -96,7 +140,9 @@ def test_any_job_is_read_or_refused_by_line(job):
 def test_jobs_give_the_pixels_that_they_give_alone(cli):
     save_lora("ink.safetensors")
     input_picture().save("in.png")
-    jobs = [{}, {"prompt": "a fox<lora:ink>"}, {}, {"init_img": "absent.png"}, {"prompt": "<lora:absent>"}]
+    Path("cut.png").write_bytes(Path("in.png").read_bytes()[:100])
+    Path("empty.safetensors").touch()
+    jobs = [{}, {"prompt": "a fox<lora:ink>"}, {}, {"init_img": "cut.png"}, {"prompt": "<lora:empty>"}]
     write_jobs(*jobs, {"init_img": "in.png", "width": 72, "sampler": "heun", "seed": 8, "output": "sub/a.png"})
     run = cli(*BATCH, "-s", 3, "--json")
     assert run.status == 1 and [failure["line"] for failure in run.json["failed"]] == [4, 5]
@@ -157,8 +203,8 @@ def test_stored_manifest_still_resumes():
     [entry] = manifest()
     Path("out", entry["file"]).touch()
     write_jobs({"steps": 4}, {"steps": 5})
-    stored, lines = Manifest(Path("out")), read_jobs("jobs.jsonl", Request())
-    tasks = list(expand(lines, lambda request: [], run="", salt=stored.salt, extension=".png"))
+    stored, lines = Manifest(Path("out")), read_jobs("jobs.jsonl", {})
+    tasks = list(expand(lines, [[], []], run="", salt=stored.salt, extension=".png"))
     assert stored.missing(tasks) == tasks[1:] and tasks[0].request.seed == entry["seed"]
 
 

@@ -100,6 +100,13 @@ def test_full_disk_keeps_finished_pictures(cli, monkeypatch):
     assert (run.status, files()) == (1, ["sdcli-00001.png"]) and "No space left" in run.err
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_full_disk_under_standard_output():
+    with open("/dev/full", "w") as full:
+        run = subprocess.run([*SDCLI, *DRAW, "--device", "cpu"], stdout=full, stderr=subprocess.PIPE, check=False)
+    assert (run.returncode, files()) == (1, ["sdcli-00001.png"]) and run.stderr.endswith(b"No space left on device\n")
+
+
 def test_job_that_cannot_fit_is_refused_before_loading(cli, monkeypatch):
     def refuse(self, stages):
         raise MemoryShortage("it needs 9 GiB")
@@ -139,6 +146,16 @@ def test_img2img_and_from(cli):
     cli("img2img", "-m", "demo", "-i", "in.png", "-p", "a cat", "--steps", 3, "--strength", 0.4, "-o", "a.png")
     assert cli("img2img", "-m", "demo", "-i", "in.png", "--from", "a.png", "-o", "b.png", "--json").json["steps"] == 2
     assert same_pixels("a.png", "b.png") and not same_pixels("a.png", "in.png")
+
+
+def test_options_override_a_second_pass_and_img2img_leaves_it(cli):
+    def size(*arguments):
+        with Image.open(cli(*arguments, "-m", "demo", "--json").json["images"][0]["path"]) as image:
+            return image.size
+
+    assert size(*DRAW, "--hires", "--hires-width", 72, "-o", "a.png") == (72, 72)
+    assert size("txt2img", "--from", "a.png", "--hires-scale", 1.25) == (80, 80)
+    assert size("img2img", "--from", "a.png", "-i", "a.png") == (72, 72)
 
 
 def test_model_options_reach_the_loader(cli):

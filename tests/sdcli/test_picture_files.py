@@ -44,7 +44,11 @@ def test_exif_rotation_is_applied_and_the_rest_dropped():
     assert (upright.size, upright.getpixel((1, 0)), upright.info) == ((2, 3), (255, 0, 0), {})
 
 
-@pytest.mark.parametrize(("mode", "keep", "repaint"), [("L", 9, 240), ("RGBA", (255, 255, 255, 0), (0, 0, 0, 255))])
+@pytest.mark.parametrize(
+    ("mode", "keep", "repaint"),
+    [("L", 9, 240), ("RGBA", (255, 255, 255, 0), (0, 0, 0, 255)), ("LA", (0, 254), (255, 255))],
+    ids=["grey", "alpha", "nearly-opaque"],
+)
 def test_mask_of_another_size(mode, keep, repaint):
     mask = Image.new(mode, (2, 1), keep)
     mask.putpixel((1, 0), repaint)
