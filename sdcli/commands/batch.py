@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing, redirect_stdout
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
@@ -73,7 +74,7 @@ def batch(
         raise RequestError("--workers has no effect without --ray.")
     extension, metadata = f".{format}", not no_metadata
     defaults = given(settings, hires, inputs)
-    Request(**defaults | {"mask": None})  # checks the options alone; each job may bring the mask's picture
+    Request(**given(settings, hires, replace(inputs, mask=None)))  # checks the options. A mask's picture may be a job's
     lines = read_jobs(file, defaults, extension=extension, metadata=metadata)
 
     report, stdout, notify = Report(), sys.stdout, lru_cache(notice)
