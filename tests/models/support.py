@@ -66,15 +66,16 @@ def save_folder(folder, name="tiny-sd", variant="", configs=None):
 
 
 def save_gguf(path, tensors, true_shapes=None):
-    """`tensors` maps a name to an array, or to an array and the type to quantize it to."""
+    """`tensors` maps a name to an array, or to an array and the type to quantize it to. Bytes are blocks already."""
     writer = gguf.GGUFWriter(path, "sd1")
     writer.add_array("general.tags", ["some", "words"])
     for name, shape in (true_shapes or {}).items():
         writer.add_array(f"comfy.gguf.orig_shape.{name}", list(shape))
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
-            kind = gguf.GGMLQuantizationType[tensor[1]]
-            writer.add_tensor(name, gguf.quantize(tensor[0].astype(np.float32), kind), raw_dtype=kind)
+            array, kind = tensor[0], gguf.GGMLQuantizationType[tensor[1]]
+            blocks = array if array.dtype == np.uint8 else gguf.quantize(array.astype(np.float32), kind)
+            writer.add_tensor(name, blocks, raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor)
     writer.write_header_to_file()

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sdcli.kernels.formats import BLOCKS
+from sdcli.kernels.formats import BLOCKS, is_quantized
 from sdcli.models.errors import ModelError
 from sdcli.models.files.containers import open_file
 from sdcli.models.files.gguf import TYPE_IDS
@@ -77,6 +77,25 @@ def test_gguf(tmp_path):
     np.testing.assert_array_equal(read[long_name].values(), NUMBERS.reshape(2, 3, 4))
     np.testing.assert_array_equal(read["reshaped"].values(), rounded(matrix, "Q8_0").reshape(48, 8, 2, 2))
     assert read["v_pred"].shape == (0,)
+
+
+def test_gguf_of_every_quantized_type(tmp_path):
+    """The library cannot quantize to most of them, and any bytes are valid blocks."""
+    path, random = tmp_path / "a.gguf", np.random.default_rng(0)
+    blocks = {
+        kind: random.integers(0, 256, (3, 512 // elements * size), np.uint8)
+        for kind, (elements, size) in BLOCKS.items()
+        if is_quantized(kind)
+    }
+    tensors = {name: (data, kind) for kind, data in blocks.items() for name in (kind, f"{kind}.conv")}
+    read = open_file(Path(save_gguf(path, tensors, {f"{kind}.conv": (96, 4, 2, 2) for kind in blocks}))).tensors
+    assert len(blocks) == 19
+    for kind, data in blocks.items():
+        with np.errstate(all="ignore"):  # some scales are infinite
+            expected = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
+            np.testing.assert_array_equal(read[kind].values(), expected, strict=True)
+            np.testing.assert_array_equal(read[f"{kind}.conv"].values(), expected.reshape(96, 4, 2, 2), strict=True)
+        assert read[kind].format == kind
 
 
 @pytest.mark.parametrize("name", ["zipped.ckpt", "legacy.ckpt"])

@@ -2,10 +2,13 @@
 
 import re
 
+import gguf
 import numpy as np
 import pytest
 
+from sdcli.kernels.weights import Stored
 from sdcli.models.errors import ModelError
+from sdcli.models.files.quantize import retyped
 from sdcli.models.load import load_model
 from tests.models.support import (
     assert_same_weights,
@@ -104,6 +107,17 @@ def test_quantizing_at_load():
     np.testing.assert_array_equal(quantized[linear].values(), rounded(plain[linear].values(), "Q4_1"))
     kept = ["unet.conv_in.weight", "unet.time_embedding.linear_1.weight", "text.embeddings.token_embedding.weight"]
     assert {quantized[name].stored.format for name in kept} == {"F16"}
+
+
+def test_q8_0_is_the_library_s_to_the_bit():
+    halves = np.arange(-127, 127, dtype=np.float32) + 0.5
+    ties = np.stack([np.nextafter(halves, towards) for towards in (0 * halves, halves, 2 * halves)], 1)
+    ties = np.pad(ties, ((0, 0), (0, 29)), constant_values=127)  # so the scale is 1
+    spread = cases.normal(0, 9000, 32) * np.logspace(-9, 4, 9000, dtype=np.float32)[:, None]  # more than one piece
+    rows = np.concatenate([ties, spread, np.zeros((1, 32), np.float32)])
+    for values in (rows, rows.astype(np.float16)):
+        expected = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
+        np.testing.assert_array_equal(retyped(Stored.of("x", values), "Q8_0").read(), expected.reshape(-1))
 
 
 @pytest.mark.parametrize(
