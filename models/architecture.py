@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from sdcli.kernels.weights import Stored
 from sdcli.models.errors import ModelError
@@ -24,6 +25,7 @@ SIZE_NUMBERS, SIZE_WIDTH = 6, 256  # SDXL's vector ends in six embedded numbers
 _CLIP_LAYERS = {768: 12, 1024: 24, 1280: 32}
 _OTHER_INPUTS = {5: "a depth model", 7: "an upscaler", 8: "an InstructPix2Pix model"}
 _NUMBERED = re.compile(r"\.(\d{1,2})(?=\.)")
+_MAX_NESTING = 3  # a level, a transformer in it, and a block in that
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Outline:
         self.tensors, self.label = tensors, label
         self.lengths: dict[str, int] = defaultdict(int)
         for name in tensors:
-            for number in _NUMBERED.finditer(name):
+            for number in islice(_NUMBERED.finditer(name), _MAX_NESTING):
                 path = name[: number.start()]
                 self.lengths[path] = max(self.lengths[path], int(number[1]) + 1)
 

@@ -1,6 +1,6 @@
 """What the reader of each container gives, and the checks that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from mmap import mmap
@@ -11,6 +11,8 @@ from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Stored
 
 MAX_HEADER_BYTES = 32 << 20  # SDXL's takes 0.4 MiB; trainers add a few more in tag counts and thumbnails
+MAX_ENTRIES = 50_000  # of tensors, and of metadata; SDXL has 2641 tensors, and a LoRA for it up to 10,000
+MAX_NAME = 300
 MAX_RANK = 8
 
 # Files hold these beside the weights, as counters and positions.
@@ -36,11 +38,27 @@ def block_of(format: str) -> tuple[int, int] | None:
     return (1, INTEGER_BYTES[format]) if format in INTEGER_BYTES else BLOCKS.get(format)
 
 
+def check_count(count: int) -> None:
+    if count > MAX_ENTRIES:
+        raise Damage(f"is damaged: it claims {count} entries, and the limit is {MAX_ENTRIES}")
+
+
+def check_name(name: str) -> None:
+    if len(name) > MAX_NAME or name.encode(errors="replace").decode() != name:
+        raise Damage(f"is damaged: the tensor name {name[:40]!a} is not text of up to {MAX_NAME} characters")
+
+
+def check_total(file: mmap, tensors: Iterable[Stored]) -> None:
+    """Tensors that share bytes could make a small file a model of any size."""
+    if sum(tensor.nbytes for tensor in tensors if tensor.format in BLOCKS) > len(file):
+        raise Damage("is damaged: its tensors overlap")
+
+
 def checked_sizes(name: str, sizes: object) -> tuple[int, ...]:
     """A shape, or a list of strides or offsets, as a header gives it."""
-    listed = isinstance(sizes, list | tuple) and len(sizes) <= MAX_RANK
-    if listed and isinstance(sizes, list | tuple) and all(type(size) is int and 0 <= size < 2**48 for size in sizes):
-        return tuple(sizes)
+    match sizes:
+        case [*listed] if len(listed) <= MAX_RANK and all(type(size) is int and 0 <= size < 2**48 for size in listed):
+            return tuple(listed)
     raise Damage(f"is damaged: the tensor {name} has impossible sizes")
 
 

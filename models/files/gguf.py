@@ -1,6 +1,7 @@
 """The GGUF container, versions 2 and 3: metadata, a list of tensors, then their aligned bytes.
 
-The `gguf` package takes a quarter of a second over SDXL's header, and believes whatever counts a header claims.
+The `gguf` package takes 0.21 s to import and read SDXL's header, against 0.02 s here, and it believes whatever counts
+a header claims.
 """
 
 import struct
@@ -10,7 +11,18 @@ from mmap import mmap
 from typing import Any
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.files.contents import CUT_OFF, MAX_HEADER_BYTES, MAX_RANK, Contents, Damage, checked_sizes, mapped
+from sdcli.models.files.contents import (
+    CUT_OFF,
+    MAX_HEADER_BYTES,
+    MAX_RANK,
+    Contents,
+    Damage,
+    check_count,
+    check_name,
+    check_total,
+    checked_sizes,
+    mapped,
+)
 
 MAGIC = b"GGUF"
 TYPE_IDS = {
@@ -25,7 +37,6 @@ _TYPE_NAMES = {number: name for name, number in TYPE_IDS.items()}
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _ALIGNMENT = 32
-_MAX_ENTRIES = 100_000  # of tensors, and of metadata; SDXL has 2641 tensors
 _TRUE_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI-GGUF stores tensors in rows of 256, so that any can be quantized
 
 
@@ -70,6 +81,7 @@ class _Header:
 
     def tensor(self) -> tuple[str, tuple[int, ...], str, int]:
         name, (rank,) = self.string(), self.numbers("I")
+        check_name(name)
         shape = checked_sizes(name, self.numbers("Q" * rank)[::-1] if rank <= MAX_RANK else None)
         kind, offset = self.numbers("IQ")
         return name, shape, _TYPE_NAMES.get(kind, f"GGUF type {kind}"), offset
@@ -80,8 +92,7 @@ def read(file: mmap) -> Contents:
     version, tensor_count, key_count = header.numbers("IQQ")
     if version not in (2, 3):
         raise Damage(f"is GGUF of version {version}, and sdcli reads versions 2 and 3")
-    if max(tensor_count, key_count) > _MAX_ENTRIES:
-        raise Damage(f"is damaged: it claims {max(tensor_count, key_count)} entries, and the limit is {_MAX_ENTRIES}")
+    check_count(max(tensor_count, key_count))
     values = {header.string(): header.value() for _ in range(key_count)}
     listed = [header.tensor() for _ in range(tensor_count)]
     alignment = values.get("general.alignment", _ALIGNMENT)
@@ -95,6 +106,7 @@ def read(file: mmap) -> Contents:
         if prod(shape) != prod(stored_shape):
             raise Damage(f"is damaged: the tensor {name} has two shapes of different sizes")
         tensors[name] = mapped(file, start + offset, name, shape, format)
+    check_total(file, tensors.values())
     return Contents("GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
 
 

@@ -4,7 +4,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-MAX_OPCODES = 2_000_000  # SDXL takes about 100,000, and an optimizer's state a few times that
+MAX_OPCODES = 1_000_000  # SDXL takes about 100,000, and an optimizer's state a few times that
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {

@@ -17,7 +17,17 @@ import numpy as np
 
 from sdcli.kernels.weights import Bytes, Stored
 from sdcli.models.files import pickles
-from sdcli.models.files.contents import CUT_OFF, MAX_HEADER_BYTES, Contents, Damage, block_of, checked_sizes
+from sdcli.models.files.contents import (
+    CUT_OFF,
+    MAX_HEADER_BYTES,
+    MAX_NAME,
+    Contents,
+    Damage,
+    block_of,
+    check_count,
+    check_name,
+    checked_sizes,
+)
 from sdcli.models.files.pickles import Global, Node, Reference
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -31,7 +41,7 @@ _FORMATS = {
 _VIEWS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _DICTIONARIES = {"dict", "collections.OrderedDict", "collections.defaultdict"}
-_MAX_DEPTH, _MAX_NAME = 8, 300
+_MAX_DEPTH = 8
 
 Span = tuple[int, int]  # a storage's first byte in the file, and its length
 
@@ -53,7 +63,9 @@ def read(file: mmap) -> Contents:
     try:
         root, spans = _read_zip(file) if file[:4] == ZIP_MAGIC else _read_legacy(file)
         state = root.items.get("state_dict", root) if isinstance(root, Node) else root
-        tensors = {name: _tensor(file, spans, name, node) for name, node in _leaves(state)}
+        leaves = dict(_leaves(state))
+        check_count(len(leaves))
+        tensors = {name: _tensor(file, spans, name, node) for name, node in leaves.items()}
     except zipfile.BadZipFile:
         raise Damage(CUT_OFF) from None
     except (
@@ -74,7 +86,10 @@ def read(file: mmap) -> Contents:
 def _read_zip(file: mmap) -> tuple[Any, dict[str, Span]]:
     spans = {}
     for member in zipfile.ZipFile(cast(IO[bytes], file)).infolist():
-        if member.compress_type == zipfile.ZIP_STORED:
+        if member.compress_type != zipfile.ZIP_STORED:
+            if member.filename.endswith("/data.pkl"):
+                raise Damage("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
+        else:
             name_size, extra_size = struct.unpack_from("<HH", file, member.header_offset + 26)
             start = member.header_offset + 30 + name_size + extra_size
             spans[member.filename.partition("/")[2].removeprefix("data/")] = start, member.file_size
@@ -106,7 +121,7 @@ def _leaves(root: Any) -> Iterator[tuple[str, Node]]:
     pending, seen = deque([("", root, 0)]), set()
     while pending:
         name, node, depth = pending.popleft()
-        if not isinstance(node, Node) or depth > _MAX_DEPTH or len(name) > _MAX_NAME:
+        if not isinstance(node, Node) or depth > _MAX_DEPTH or len(name) > MAX_NAME:
             continue
         if node.maker in _VIEWS:
             yield name, node
@@ -117,12 +132,13 @@ def _leaves(root: Any) -> Iterator[tuple[str, Node]]:
         elif node.maker in _DICTIONARIES and node not in seen:
             seen.add(node)
             prefix = f"{name}." if name else ""
-            pending += [(prefix + key[:_MAX_NAME], item, depth + 1) for key, item in node.items.items()]
+            pending += [(prefix + key[: MAX_NAME + 1], item, depth + 1) for key, item in node.items.items()]
         elif node.maker not in _DICTIONARIES and name.endswith((".weight", ".bias")):
             raise Damage(f"needs {node.maker} to make its tensor {name}, and sdcli runs no code from a file")
 
 
 def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
+    check_name(name)
     reference, offset, shape, strides = node.arguments[:4]
     (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
     storage = _Storage.of(reference)

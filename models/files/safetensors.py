@@ -1,6 +1,6 @@
 """The safetensors container: a header's length, the header in JSON, then the tensors' bytes.
 
-The library of that name gives NumPy neither BF16 nor FP8, and copies what it reads.
+The library of that name cannot give NumPy BF16 or FP8, and it copies each tensor, where we need views of the file.
 """
 
 import json
@@ -9,7 +9,19 @@ from math import prod
 from mmap import mmap
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.files.contents import CUT_OFF, MAX_HEADER_BYTES, Contents, Damage, block_of, checked_sizes, mapped
+from sdcli.models.files.contents import (
+    CUT_OFF,
+    MAX_ENTRIES,
+    MAX_HEADER_BYTES,
+    Contents,
+    Damage,
+    block_of,
+    check_count,
+    check_name,
+    check_total,
+    checked_sizes,
+    mapped,
+)
 
 
 def read(file: mmap) -> Contents:
@@ -18,18 +30,24 @@ def read(file: mmap) -> Contents:
         raise Damage(f"is damaged: it claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
     if 8 + length > len(file):
         raise Damage(CUT_OFF)
+    text = file[8 : 8 + length]
+    if text.count(b"[") + text.count(b"{") > 10 * MAX_ENTRIES:  # each would take 30 times its size in memory
+        raise Damage(f"is damaged: its header is past the limit of {MAX_ENTRIES} entries")
     try:
-        header = json.loads(file[8 : 8 + length])
+        header = json.loads(text)
+        check_count(len(header))
         metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
         tensors = {}
         for name, entry in header.items():
-            shape, format = checked_sizes(name, entry["shape"]), str(entry["dtype"])
+            check_name(name)
+            shape, format = checked_sizes(name, entry["shape"]), f"{entry['dtype']!a:.40}".strip("'")
             start, end = checked_sizes(name, entry["data_offsets"])
             if (block := block_of(format)) and (end - start) * block[0] != prod(shape) * block[1]:
                 raise Damage(f"is damaged: the tensor {name} claims {end - start} bytes for the shape {list(shape)}")
             tensors[name] = mapped(file, 8 + length + start, name, shape, format)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damage("is damaged: its safetensors header cannot be read") from None
+    check_total(file, tensors.values())
     return Contents("safetensors", tensors, metadata)
 
 

@@ -148,6 +148,14 @@ def test_a_view_outside_its_storage_is_refused(tmp_path, view):
         open_file(zipped_pickle(tmp_path, view_pickle(*view)))
 
 
+@pytest.mark.parametrize(("member", "message"), [("a/data.pkl", "has compressed"), ("a.ckpt", "unpack it first")])
+def test_compressed_archives(tmp_path, member, message):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(member, pickle.dumps({}))
+    with pytest.raises(ModelError, match=message):
+        open_file(path)
+
+
 def test_dictionaries_that_hold_each_other_many_times_are_walked_once(tmp_path):
     nested = {}
     for _ in range(8):
@@ -157,6 +165,10 @@ def test_dictionaries_that_hold_each_other_many_times_are_walked_once(tmp_path):
 
 def one_tensor(**changes):
     return safetensors_bytes({"x": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]} | changes}, bytes(4))
+
+
+EMPTY = {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}
+LARGE = {"dtype": "F32", "shape": [1000], "data_offsets": [0, 4000]}
 
 
 def gguf_header(tensors, keys, rest=b""):
@@ -174,6 +186,12 @@ BAD_FILES = {
     "huge-tensor": (one_tensor(shape=[2**40], data_offsets=[0, 2**42]), "cut off"),
     "shape-against-offsets": (one_tensor(shape=[2**40, 2**40]), "claims 4 bytes"),
     "negative-size": (one_tensor(shape=[-1, -1]), "impossible sizes"),
+    "many-tensors": (safetensors_bytes(dict.fromkeys(range(50_001), 0)), "claims 50001 entries"),
+    "many-lists": (safetensors_bytes({"x": [[]] * 500_000}), "past the limit of 50000 entries"),
+    "long-name": (safetensors_bytes({"unet." + "1." * 30_000: EMPTY}), "name 'unet.[1.]{35}' is not text of up to"),
+    "half-a-character": (safetensors_bytes({"\ud800": EMPTY}), "is not text"),
+    "overlap": (safetensors_bytes({"a": LARGE, "b": LARGE}, bytes(4000)), "overlap"),
+    "gguf-long-name": (gguf_header(1, 0, struct.pack("<Q", 400) + b"a" * 400), "is not text of up to"),
     "scaled-fp8": (one_tensor().replace(b'{"x": {"dtype": ', b'{"SCB":{"dtype":'), "separate scales"),
     "gguf-huge-count": (gguf_header(2**60, 0), "limit"),
     "gguf-huge-string": (gguf_header(0, 1, struct.pack("<Q", 2**60)), "limit"),
