@@ -12,6 +12,7 @@ from sdcli.kernels import formats
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
+Factor = NDArray[np.float16] | Floats  # as the file has it: converting a LoRA takes longer than applying it
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +42,18 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """Adds up @ down."""
+    """Adds scale * up @ down."""
 
-    up: Floats
-    down: Floats
+    up: Factor
+    down: Factor
+    scale: float = 1.0
+
+    def change(self) -> Floats:
+        change: Floats = (np.float32(self.scale) * self.up.astype(np.float32)) @ self.down.astype(np.float32)
+        return change
 
     def apply(self, matrix: Floats) -> Floats:
-        return matrix + self.up @ self.down
+        return matrix + self.change()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,18 +64,20 @@ class Hadamard:
     second: LowRank
 
     def apply(self, matrix: Floats) -> Floats:
-        return matrix + (self.first.up @ self.first.down) * (self.second.up @ self.second.down)
+        return matrix + self.first.change() * self.second.change()
 
 
 @dataclass(frozen=True, eq=False)
 class Kronecker:
-    """Adds kron(outer, inner). With a 1x1 `outer` this is a dense difference."""
+    """Adds scale * kron(outer, inner). With a 1x1 `outer` this is a dense difference."""
 
-    outer: Floats
-    inner: Floats
+    outer: Factor
+    inner: Factor
+    scale: float = 1.0
 
     def apply(self, matrix: Floats) -> Floats:
-        return matrix + np.kron(self.outer, self.inner).astype(np.float32, copy=False)
+        outer = np.float32(self.scale) * self.outer.astype(np.float32)
+        return matrix + np.kron(outer, self.inner).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, eq=False)

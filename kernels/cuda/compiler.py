@@ -13,6 +13,8 @@ from sdcli.kernels.cuda.structs import sources
 from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.planner.launch import Kernel
 
+FLAGS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+
 
 class Binary(NamedTuple):
     symbol: bytes
@@ -68,7 +70,7 @@ def _fingerprint() -> bytes:
     return hashlib.sha256(repr(compiler_version()).encode() + b"".join(_files().values())).digest()
 
 
-def compile_kernel(kernel: Kernel, target: str) -> tuple[Binary, str]:
+def compile_kernel(kernel: Kernel, target: str, *flags: str) -> tuple[Binary, str]:
     """Also gives the log, with the registers and spills."""
     files = _files()
     headers = {name.encode(): text for name, text in files.items() if name.endswith(".cuh")}
@@ -84,7 +86,7 @@ def compile_kernel(kernel: Kernel, target: str) -> tuple[Binary, str]:
 
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, expression))
-        options = [f"-arch={target}".encode(), b"-std=c++17", b"-default-device", b"--ptxas-options=-v"]
+        options = [flag.encode() for flag in (f"-arch={target}", *FLAGS, *flags)]
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if failed:
@@ -95,16 +97,16 @@ def compile_kernel(kernel: Kernel, target: str) -> tuple[Binary, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def binary_of(kernel: Kernel, target: str) -> Binary:
+def binary_of(kernel: Kernel, target: str, *flags: str) -> Binary:
     """A cached file starts with the hash of the rest, so a damaged one is built again."""
-    key = hashlib.sha256(_fingerprint() + f"{kernel.name} {target}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(_fingerprint() + " ".join([kernel.name, target, *FLAGS, *flags]).encode()).hexdigest()[:32]
     path = cache_folder() / "kernels" / key
     with suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return Binary(*stored[32:].split(b"\0", 1))
 
-    binary, _ = compile_kernel(kernel, target)
+    binary, _ = compile_kernel(kernel, target, *flags)
     body = b"\0".join(binary)
     with suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,8 @@ OLDEST_ARCH = 75
 
 
 class Driver:
+    compiler_flags: tuple[str, ...] = ()
+
     def __init__(self, context: Context, arch: str | None) -> None:
         self._context, self._driver_version = context.handle, checked(cu.cuDriverGetVersion())
         native = _describe(context.device)
@@ -30,7 +32,7 @@ class Driver:
         self._stream, self._side_stream = (
             checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
         )
-        self._functions: dict[Kernel, Any] = {}
+        self.functions: dict[Kernel, Any] = {}
         self._early = cu.CUlaunchAttribute()
         self._early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._early.value.programmaticStreamSerializationAllowed = 1
@@ -63,7 +65,7 @@ class Driver:
         return lambda: checked(cu.cuStreamWaitEvent(self._stream, done.handle, 0))
 
     def prepare(self, kernel: Kernel) -> None:
-        binary = binary_of(kernel, self._target)
+        binary = binary_of(kernel, self._target, *self.compiler_flags)
         self.enter()
         module = checked(cu.cuModuleLoadData(binary.image))
         function = checked(cu.cuModuleGetFunction(module, binary.symbol))
@@ -71,7 +73,7 @@ class Driver:
         static = checked(cu.cuFuncGetAttribute(kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         dynamic = self.card.shared_bytes - static
         checked(cu.cuFuncSetAttribute(function, kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
-        self._functions[kernel] = function
+        self.functions[kernel] = function
 
     def encode_map(self, tensor_map: TensorMap, address: int) -> bytes:
         _, sizes, strides, box, steps = tensor_map
@@ -104,7 +106,7 @@ class Driver:
         if early and self.card.launches_early:
             config.attrs, config.numAttrs = [self._early], 1
         pointers = (ctypes.c_char_p * 1)(argument)
-        checked(cu.cuLaunchKernelEx(config, self._functions[launch.kernel], ctypes.addressof(pointers), 0))
+        checked(cu.cuLaunchKernelEx(config, self.functions[launch.kernel], ctypes.addressof(pointers), 0))
 
     def capture(self, work: Action) -> Action:
         checked(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))

@@ -1,40 +1,85 @@
 """Puts weights on the card: their stored bytes go up as they are, and are packed there."""
 
-from collections.abc import Iterable, Mapping
+import ctypes
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from sdcli.kernels.backend import Progress
-from sdcli.kernels.cuda.device import Device
+from sdcli.kernels.cuda.device import Action, Device
 from sdcli.kernels.cuda.structs import encode
+from sdcli.kernels.planner.card import KIB, MIB
 from sdcli.kernels.planner.launch import Address, Buffer, Kernel
-from sdcli.kernels.planner.recipes import Matrix, Recipe
-from sdcli.kernels.weights import Bytes, Floats
+from sdcli.kernels.planner.recipes import COLUMN_SUMS, Matrix, Recipe
+from sdcli.kernels.weights import Bytes
 
 EVERYWHERE = Buffer(0)  # offsets into it are addresses
+PIECE, PIECES = 4 * MIB, 12  # of pinned memory
+SMALL = 64 * KIB  # not worth a thread
+
+Upload = tuple[int, Bytes]
 
 
 def kernels_to_install(recipes: Iterable[Recipe]) -> set[Kernel]:
-    nowhere = Address(EVERYWHERE)
-    matrices = (recipe for recipe in recipes if isinstance(recipe, Matrix))
-    return {launch.kernel for matrix in matrices for launch in matrix.installation(nowhere, nowhere)[1]}
+    return {part.kernel for recipe in recipes if isinstance(recipe, Matrix) for part in recipe.parts} | {COLUMN_SUMS}
 
 
 def install(device: Device, addresses: Mapping[Recipe, int], staging: int, progress: Progress | None = None) -> None:
-    def upload(address: int, array: Bytes | Floats) -> None:
-        device.copy(address, array.ctypes.data, array.nbytes)
+    def steps() -> Iterator[Upload | Action]:
+        total, done = sum(recipe.nbytes for recipe in addresses), 0
+        for recipe, address in addresses.items():
+            yield address, recipe.head().view("u1")
+            if isinstance(recipe, Matrix):
+                payloads, launches = recipe.installation(Address(EVERYWHERE, address), Address(EVERYWHERE, staging))
+                for part, start in zip(recipe.parts, recipe.payload_offsets, strict=False):
+                    yield from ((payloads.offset + start + offset, data) for offset, data in part.payload())
+                for launch in launches:
+                    argument = encode(launch, lambda at: at.offset, device.encode_map)
+                    yield partial(device.launch, launch, argument, early=False)
+            done += recipe.nbytes
+            if progress:
+                progress("loading", done, total)
 
-    total, done = sum(recipe.nbytes for recipe in addresses), 0
-    for recipe, address in addresses.items():
-        if isinstance(recipe, Matrix):
-            upload(address, recipe.head())
-            payloads, launches = recipe.installation(Address(EVERYWHERE, address), Address(EVERYWHERE, staging))
-            for part, start in zip(recipe.parts, recipe.payload_offsets, strict=False):
-                for offset, data in part.payload():
-                    upload(payloads.offset + start + offset, data)
-            for launch in launches:
-                device.launch(launch, encode(launch, lambda at: at.offset, device.encode_map), early=False)
+    pinned = device.allocate(PIECE * PIECES, on_host=True)
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, PIECES)) as pool:
+            _run_in_order(device, steps(), pool, pinned)
+    finally:
+        device.free(pinned, on_host=True)  # also waits: products read their weights without waiting for other kernels
+
+
+def _run_in_order(device: Device, steps: Iterable[Upload | Action], pool: ThreadPoolExecutor, pinned: int) -> None:
+    """One thread cannot read the page cache as fast as the bus takes it, so several fill pinned pieces ahead."""
+    free: deque[tuple[int, Action | None]] = deque((pinned + PIECE * i, None) for i in range(PIECES))
+    queued = deque[Action]()
+
+    def fill(piece: int, data: Bytes, await_last_use: Action | None) -> None:
+        if await_last_use:
+            device.enter()
+            await_last_use()
+        ctypes.memmove(piece, data.ctypes.data, data.size)
+
+    def send(target: int, piece: int, size: int, filled: Future[None]) -> None:
+        filled.result()
+        device.copy(target, piece, size)
+        free.append((piece, device.mark()))
+
+    def send_small(target: int, data: Bytes) -> None:
+        device.copy(target, data.ctypes.data, data.size)
+
+    for step in steps:
+        if callable(step):
+            queued.append(step)
+        elif step[1].size <= SMALL:
+            queued.append(partial(send_small, *step))
         else:
-            upload(address, recipe.values())
-        done += recipe.nbytes
-        if progress:
-            progress("loading", done, total)
-    device.synchronize()  # products read their weights without waiting for the kernel before them
+            for start in range(0, step[1].size, PIECE):
+                while not free:
+                    queued.popleft()()
+                (piece, await_last_use), data = free.popleft(), step[1][start : start + PIECE]
+                filled = pool.submit(fill, piece, data, await_last_use)
+                queued.append(partial(send, step[0] + start, piece, data.size, filled))
+    for action in queued:
+        action()

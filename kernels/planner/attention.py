@@ -7,20 +7,21 @@ from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.launch import Kernel, Launch, TensorMap, View, ceil_div, round_up
 
 PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
+WAVE_COSTS = {2: 1.0, 3: 1.22, 4: 1.65}  # by warpgroups in a block, as measured on an H200
+WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 
 
 def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> Launch:
     """All views are flattened."""
-    head = q.channels // op.heads
+    head, is_short = q.channels // op.heads, k.width <= PROMPT_KEYS
     hopper = card.is_hopper and not op.causal and (head <= 160 or head in (256, 512))
     if hopper:
-        values, keys = min(head, 256), 128 if head <= 80 else 64 if head <= 160 else 32
-        keys = PROMPT_KEYS if k.width <= PROMPT_KEYS and head <= 160 else keys
-        warpgroups = _warpgroups(card, head, q.batch * op.heads, q.width)
+        values, warpgroups = min(head, 256), _warpgroups(card, head, q.batch * op.heads, q.width)
+        keys = 32 if head > 160 else PROMPT_KEYS if is_short else 128 if head <= 80 and warpgroups < 4 else 64
         rows, kernel = 64 * warpgroups, _kernel("attention_hopper", head, values, keys, warpgroups)
     else:
         values = head if head <= 160 else next(size for size in range(128, 0, -8) if head % size == 0)
-        keys = 32 if head > 160 else PROMPT_KEYS if k.width <= PROMPT_KEYS else 64
+        keys = 32 if head > 160 else PROMPT_KEYS if is_short else 64
         plenty = q.batch * op.heads * q.width >= 256 * card.multiprocessors
         strips = 2 if head <= 80 and keys == 64 and plenty else 1
         rows, kernel = 64 * strips, _kernel("attention_portable", head, values, keys, strips)
@@ -45,13 +46,12 @@ def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_
 
 
 def _warpgroups(card: Card, head: int, heads: int, queries: int) -> int:
-    """Three overlap softmax and products better than two, where their registers suffice and the tiles come out even."""
+    """More of them overlap softmax and products better, if their registers suffice and the waves come out even."""
 
     def cost(warpgroups: int) -> float:
-        waves = ceil_div(heads * ceil_div(queries, 64 * warpgroups), card.multiprocessors)
-        return waves * (warpgroups + 2.25)
+        return ceil_div(heads * ceil_div(queries, 64 * warpgroups), card.multiprocessors) * WAVE_COSTS[warpgroups]
 
-    return min((2, 3), key=cost) if head <= 64 else 2
+    return min((count for count in WAVE_COSTS if head <= WIDEST_HEADS[count]), key=cost)
 
 
 def _kernel(name: str, *parameters: int) -> Kernel:

@@ -15,15 +15,16 @@ from sdcli.kernels.planner.nodes import Nodes, Plain, Product
 from sdcli.kernels.planner.tiling import Choice, Problem, Tile
 
 PORTABLE_TILES = [
-    *(Tile(False, haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)),
-    *(Tile(False, haloed, 64, columns) for haloed in (False, True) for columns in (64, 128, 160)),
+    *(Tile("portable", haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)),
+    *(Tile("portable", haloed, 64, columns) for haloed in (False, True) for columns in (64, 128, 160)),
 ]
 HOPPER_TILES = [
-    *(Tile(True, False, 128, columns) for columns in (32, 64, 128, 160, 256)),
-    *(Tile(True, False, 256, columns) for columns in (128, 160)),
-    *(Tile(True, True, 128, columns) for columns in (64, 128, 160)),
-    *(Tile(True, True, 256, columns) for columns in (32, 128, 160)),
+    *(Tile("hopper", False, 128, columns) for columns in (32, 64, 128, 160, 256)),
+    *(Tile("hopper", False, 256, columns) for columns in (128, 160)),
+    *(Tile("hopper", True, 128, columns) for columns in (64, 128, 160)),
+    *(Tile("hopper", True, 256, columns) for columns in (32, 128, 160)),
 ]
+THIN_TILES = [Tile("thin", False, 64, columns) for columns in (32, 64)]
 NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
 
 
@@ -38,10 +39,13 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
     for name in methods:
         if name == "im2col" and problem.phases > 1:
             continue
+        if name == "direct" and problem.source.channels <= 8 and problem.phases == 1 and not problem.shortcut_channels:
+            yield from (Choice(name, tile) for tile in THIN_TILES)
+            continue
         haloed = name == "direct"
         on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
         for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
-            if tile.haloed != haloed or not (tile.hopper or tile.stages(card, problem)):
+            if tile.haloed != haloed or not (on_hopper or tile.stages(card, problem)):
                 continue
             for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
                 for splits in _splits(card, problem, Choice(name, tile, band=band)):
@@ -60,10 +64,7 @@ def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
 
 def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
     """Those that nearly fill the card once or twice, and leave no split empty."""
-    tile = choice.tile
-    patches = problem.out.batch * choice.cells(choice.band or problem.out.height, problem.out.width).patches
-    tiles = ceil_div(64 * patches, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.phases
-    steps = choice.steps(problem)
+    tiles, steps = choice.tiles(problem), choice.steps(problem)
     counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in (0.5, 1, 2)}
     return {1} | {ceil_div(steps, ceil_div(steps, count)) for count in counts if count > 1}
 
@@ -109,8 +110,8 @@ class Chooser:
         }
         lowest = max([*live.values(), *(base + found[-1].scratch for base, found in self._products.values())])
         peaks = {base + option.scratch for base, found in self._products.values() for option in found}
+        # Every peak worth planning for, up to the first that costs next to no time.
         self.peaks = sorted({lowest} | {peak for peak in peaks if peak > lowest})
-        """Every peak worth planning for, up to the first that costs next to no time."""
         good_enough = (1 + NEGLIGIBLE) * self._us(self.peaks[-1])
         while len(self.peaks) > 1 and self._us(self.peaks[-2]) <= good_enough:
             self.peaks.pop()

@@ -1,12 +1,43 @@
-"""Estimated microseconds, from the card's description. The constants were fitted on an H100."""
+"""Estimated microseconds, from the card's description and a few costs that were fitted to measurements."""
+
+from typing import NamedTuple
 
 from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.launch import ceil_div
 from sdcli.kernels.planner.tiling import Choice, Problem
 
-SHARED_BYTES_PER_CLOCK = 128
-L2_BYTES_PER_CLOCK = 48  # into one multiprocessor
 SUSTAINED = 0.85  # of the top clock, while the tensor cores are busy
+
+
+class Costs(NamedTuple):
+    """In clocks of one multiprocessor. A row is 128 bytes: one step of one pixel or column."""
+
+    fastest_rate: float  # operations a clock that this kind of instruction can issue
+    shared_row: float  # through shared memory
+    loaded_row: float  # from L2
+    step: float
+    lonely_step: float  # more, for a block with no other to hide its waits
+    gathered_row: float  # of a convolution, whose addresses change at each step
+    halo_row: float
+    normalized_row: float
+    first_halo_row: float  # normalised before anything can be multiplied
+    tile: float
+    output: float  # for each element of a tile
+    residual: float
+    gate: float
+    start: float
+
+
+# Fitted on an H200 to each layer's time within SD1.5, SDXL and the VAE, under the choices that come near to winning.
+HOPPER = Costs(4100, 0.868, 1.08, 2.09, 0, 0, 0.411, 2.32, 6.04, 486, 0.11, 0.0158, 0, 653)
+PORTABLE = Costs(2580, 0.766, 1.92, 138, 399, 1.13, 3.23, 6.89, 1.73, 0, 0.111, 0.0437, 0.0298, 0)
+JOIN_SPLIT_US = 0.2
+THIN_PATCH, THIN_TAP = 150, 30  # instructions of a warp
+
+
+def slowest(*times: float) -> float:
+    """Of things that overlap, though never perfectly."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
 
 
 def launch_us(card: Card) -> float:
@@ -25,7 +56,7 @@ def floor_us(card: Card, flop: int, nbytes: int) -> float:
 
 def attention_us(card: Card, flop: int, scores: int) -> float:
     exponentials_us = scores / (16 * card.multiprocessors * card.mhz)
-    return 2 * launch_us(card) + floor_us(card, flop, 0) * (1 if card.is_hopper else 1.5) + 0.7 * exponentials_us
+    return 6 + floor_us(card, flop, 0) * (1 if card.flop_per_clock < 4096 or card.is_hopper else 2) + exponentials_us
 
 
 def moved_bytes(problem: Problem) -> int:
@@ -39,34 +70,38 @@ def moved_bytes(problem: Problem) -> int:
 def product_us(card: Card, problem: Problem, choice: Choice) -> float:
     """The matrix kernel alone, over all bands."""
     tile, bands = choice.tile, ceil_div(problem.out.height, choice.band or problem.out.height)
-    patches = problem.out.batch * choice.cells(choice.band or problem.out.height, problem.out.width).patches
-    items = ceil_div(64 * patches, tile.rows) * ceil_div(problem.columns, tile.columns) * problem.phases * choice.splits
+    items = choice.tiles(problem) * choice.splits
     steps = ceil_div(choice.steps(problem), choice.splits)
     waves = ceil_div(items, card.multiprocessors)
 
-    area = tile.rows * tile.columns
-    input_rows = 1.35 * tile.rows * problem.stride**2 / problem.taps if tile.haloed else tile.rows
-    loaded = 128 * (input_rows + tile.columns)
-    multiplying = 128 * area / card.flop_per_clock
-    if tile.hopper:
-        reading = (tile.rows / 64 * (64 + tile.columns) * 128 + loaded) / SHARED_BYTES_PER_CLOCK
-        step = max(multiplying, reading, loaded / L2_BYTES_PER_CLOCK) + 30
-        if choice.fuses_norm:
-            step = max(1.08 * step, 14 * tile.rows / problem.taps)
-        clocks = waves * (steps * step + 800 + area / 16) + (3000 if choice.fuses_norm else 0)
-    else:
-        reading = ((tile.rows + 4 * tile.columns) * 128 + loaded) / SHARED_BYTES_PER_CLOCK
-        step = max(multiplying * (1.6 if card.flop_per_clock > 2048 else 1.05), reading, loaded / 32) + 100
-        if tile.haloed:
-            step += (1200 if choice.fuses_norm else 300) / problem.taps
-        alone = 1.25 if waves == 1 else 1  # a second block on the multiprocessor hides the first one's waits
-        clocks = waves * (steps * step * alone + 1500 + area / 16)
+    moving_us = moved_bytes(problem) / card.bytes_per_us
+    if tile.kernel == "thin":
+        patch = THIN_PATCH + problem.taps * (THIN_TAP + 1024 * tile.columns / card.flop_per_clock)
+        return launch_us(card) + 1 + slowest(waves * (patch + 3 * tile.columns) / card.mhz, moving_us)
+
+    costs, area = HOPPER if tile.kernel == "hopper" else PORTABLE, tile.rows * tile.columns
+    input_rows, extra, first = float(tile.rows), 0.0, costs.start
+    if tile.haloed:
+        halo, chunks = tile.halo_pixels(problem), ceil_div(problem.source.channels, 64)
+        input_rows = halo * (chunks + ceil_div(problem.shortcut_channels, 64)) / choice.steps(problem)
+        extra = costs.halo_row * input_rows + choice.fuses_norm * costs.normalized_row * halo / problem.taps
+        first += choice.fuses_norm * costs.first_halo_row * halo
+    elif choice.method == "implicit":
+        extra = costs.gathered_row * tile.rows
+
+    loaded = input_rows + tile.columns
+    read = tile.rows / 64 * (64 + tile.columns) if tile.kernel == "hopper" else tile.rows + 4 * tile.columns
+    multiplying = 128 * area / min(card.flop_per_clock, costs.fastest_rate)
+    step = slowest(multiplying, costs.shared_row * (read + loaded), costs.loaded_row * loaded) + costs.step + extra
+    epilogue = costs.tile + area * (costs.output + costs.residual * problem.has_residual + costs.gate * problem.gated)
+    clocks = first + waves * (steps * step + epilogue) + waves % 2 * steps * costs.lonely_step
     busy_us = bands * clocks / (card.mhz * SUSTAINED)
-    return bands * launch_us(card) + max(busy_us, 1 + moved_bytes(problem) / card.bytes_per_us / 0.9)
+    return bands * launch_us(card) + slowest(busy_us, 1.15 * moving_us)
 
 
 def join_us(card: Card, problem: Problem, choice: Choice) -> float:
-    return len(choice.bands(problem)) * (0.7 + pass_us(card, 2 * choice.partial_bytes(problem)))
+    each = JOIN_SPLIT_US * choice.splits + pass_us(card, 1.1 * choice.partial_bytes(problem))
+    return len(choice.bands(problem)) * each
 
 
 def unfold_us(card: Card, problem: Problem, choice: Choice) -> float:

@@ -115,7 +115,7 @@ def _alone(card: Card, name: str, stage: Stage, room: int) -> tuple[StagePlan, l
     for largest in sorted({block.nbytes for block in draft.leanest.offsets} | {0}, reverse=True)[1:]:
         if _footprint(plan) <= room:
             break
-        plan = draft.plan(largest=largest)
+        plan = draft.lean(largest=largest)
         if _footprint(plan) > room and weights > room / 2:
             plan = _streaming(draft, room, largest)
     if _footprint(plan) > room:
@@ -129,7 +129,7 @@ def _alone(card: Card, name: str, stage: Stage, room: int) -> tuple[StagePlan, l
 
 def _streaming(draft: Draft, room: int, largest: int = 2**63) -> StagePlan:
     """Stream as few weights as will make it fit, spread evenly so that copies and kernels overlap."""
-    plan = draft.leanest if largest == 2**63 else draft.plan(largest=largest)
+    plan = draft.leanest if largest == 2**63 else draft.lean(largest=largest)
     matrices = [recipe for recipe in plan.recipes if isinstance(recipe, Matrix)]
     total = total_bytes(matrices)
     window = max(0, min(STREAM_WINDOW, (room - plan.arena_bytes) // 3))
@@ -141,5 +141,5 @@ def _streaming(draft: Draft, room: int, largest: int = 2**63) -> StagePlan:
             if (owed := owed + matrix.nbytes * wanted / total) > 0:
                 streamed.add(matrix)
                 owed -= matrix.nbytes
-        plan = draft.plan(streamed=frozenset(streamed), window=window, largest=largest)
+        plan = draft.lean(streamed=frozenset(streamed), window=window, largest=largest)
     return plan

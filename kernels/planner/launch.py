@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
 from sdcli.kernels.backend import Layer
-from sdcli.kernels.graph import Shape
+from sdcli.kernels.graph import Shape, Tensor
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -141,6 +141,7 @@ class Launch:
     fields: dict[str, object]  # of the kernel's struct; those left out are zero
     shared_bytes: int = 0
     layer: Layer | None = None
+    result: Tensor | None = None  # that it works towards
     starts: list[Transfer] = field(default_factory=list)  # once the launches before this one are done
     awaits: list[Transfer] = field(default_factory=list)
 

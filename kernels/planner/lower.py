@@ -42,6 +42,7 @@ class Lowering:
         self._find_readers(graph)
 
         for tensor, node in nodes.items():
+            self._result: Tensor | None = tensor
             self._target = self.hoisted if tensor in steady else self.launches
             match node:
                 case Product():
@@ -51,7 +52,7 @@ class Lowering:
                 case Plain(op, inputs):
                     self._plain(tensor, op, inputs)
 
-        self._target = self.launches
+        self._result, self._target = None, self.launches
         self.outputs = {name: View.floats(tensor.shape) for name, tensor in graph.outputs.items()}
         for name, out in self.outputs.items():
             self._name = name
@@ -91,7 +92,7 @@ class Lowering:
             out = launch.fields["out"]
             nbytes = nbytes or (4 * prod(out.shape) if isinstance(out, View) else 0)
             kind = self._layer(kind, estimates.pass_us(self._card, nbytes), nbytes)
-        launch.layer = kind
+        launch.layer, launch.result = kind, self._result
         self._target.append(launch)
 
     def _use(self, recipe: Recipe) -> Address:
@@ -211,9 +212,8 @@ class Lowering:
         if node.is_linear:
             windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
 
-        depth = problem.unfolded_depth if choice.band else 64
         fields, transfers = self._weights(
-            Matrix(node.convs, node.shortcut, node.layer_norm, node.gated, node.doubles, depth)
+            Matrix(node.convs, node.shortcut, node.layer_norm, node.gated, node.doubles, choice.depth(problem))
         )
         fields |= dict(affine=affine, activation=passes.ACTIVATIONS[node.activation], gated=node.gated)
         if node.layer_norm:

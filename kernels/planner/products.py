@@ -8,6 +8,7 @@ from sdcli.kernels.planner.launch import Address, Kernel, Launch, TensorMap, Vie
 from sdcli.kernels.planner.tiling import Choice, Problem
 
 JOIN_COLUMNS = 32
+THIN_BLOCKS = 6  # resident on a multiprocessor
 
 
 def multiply(
@@ -46,7 +47,11 @@ def multiply(
         split_steps=ceil_div(steps, choice.splits),
     )  # fmt: skip
 
-    if tile.hopper:
+    if tile.kernel == "thin":
+        shared_bytes = 512 + tile.columns * (24 + 128 * choice.steps(problem))
+        blocks = (min(patches, ceil_div(THIN_BLOCKS * card.multiprocessors, column_tiles)), column_tiles)
+        return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
+    if tile.kernel == "hopper":
         box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)
         maps = [TensorMap.of(x.data, _axes(x), box, stride) for x in sources]
         kernel = _kernel("product_hopper", tile.rows, tile.columns, tile.haloed)

@@ -11,11 +11,12 @@ from sdcli.kernels.cuda.codebooks import codebook
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
 from sdcli.kernels.planner.launch import Address, Kernel, Launch, ceil_div, round_up
-from sdcli.kernels.weights import Bytes, Floats, Hadamard, Kronecker, LowRank, Patch, Rescale, Weight
+from sdcli.kernels.planner.patches import PatchTable
+from sdcli.kernels.weights import Bytes, Floats, Weight
 
+COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
 ALIGNMENT = 256
 WIDEST_TILE = 256  # a ragged tile reads its bias past the last column
-PATCH_WORDS = 7  # struct Patch in pack.cu
 
 
 def padded(values: Floats, size: int) -> Floats:
@@ -38,7 +39,7 @@ class NormVectors:
     def nbytes(self) -> int:
         return 2 * round_up(4 * self.norm.scale.shape[0], ALIGNMENT)
 
-    def values(self) -> Floats:
+    def head(self) -> Floats:
         return np.concatenate([padded(v.values(), self.nbytes // 8) for v in (self.norm.scale, self.norm.shift)])
 
     def fields(self, at: Address) -> dict[str, object]:
@@ -59,42 +60,24 @@ class Part:
     @cached_property
     def offsets(self) -> list[int]:
         """Of the stored bytes, the codebook, the patches, and the end."""
-        arrays = [array for patch in self.weight.patches for array in _patch_entry(patch)[1]]
-        table = self._header_words + sum(round_up(array.size, 8) for array in arrays)
-        stored = self.weight.stored
-        sizes = [stored.nbytes + 64, codebook(stored.format).size, 4 * table]  # a decoder may read a run past the end
+        stored, table = self.weight.stored, PatchTable(self.weight.patches)
+        sizes = [stored.nbytes + 64, codebook(stored.format).size, table.nbytes]  # a decoder may read past the end
         return [0, *accumulate(round_up(size, ALIGNMENT) for size in sizes)]
 
     @property
-    def _header_words(self) -> int:
-        return round_up(PATCH_WORDS * len(self.weight.patches), 8)
+    def is_plain(self) -> bool:
+        return self.window == (1, 1) and self.weight.shape[1] % 8 == 0 and not self.weight.patches
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel.of("pack.cu", "pack", "Pack", f"Format::{self.weight.stored.format}", self.is_plain)
 
     def payload(self) -> Iterator[tuple[int, Bytes]]:
         yield 0, self.weight.stored.read()
         if (book := codebook(self.weight.stored.format)).size:
             yield self.offsets[1], book
         if self.weight.patches:
-            table = np.zeros((self.offsets[3] - self.offsets[2]) // 4, np.float32)
-            headers, end = table.view(np.int32), self._header_words
-            for start, patch in zip(range(0, end, PATCH_WORDS), self.weight.patches, strict=False):
-                headers[start], arrays, headers[start + 5 : start + 7] = _patch_entry(patch)
-                for index, array in enumerate(arrays):
-                    headers[start + 1 + index] = end
-                    table[end : end + array.size].reshape(array.shape)[...] = array
-                    end += round_up(array.size, 8)
-            yield self.offsets[2], table.view(np.uint8)
-
-
-def _patch_entry(patch: Patch) -> tuple[int, list[Floats], tuple[int, ...]]:
-    match patch:
-        case LowRank(up, down):
-            return 0, [up, down], (len(down), 0)
-        case Hadamard(first, second):
-            return 1, [first.up, first.down, second.up, second.down], (len(first.down), len(second.down))
-        case Kronecker(outer, inner):
-            return 2, [outer, inner], inner.shape
-        case Rescale(rows, columns):
-            return 3, [rows, columns], (0, 0)
+            yield self.offsets[2], PatchTable(self.weight.patches).data()
 
 
 @dataclass(frozen=True)
@@ -186,14 +169,13 @@ class Matrix:
         if self.gated:
             head[: self.columns] = head[: self.columns].reshape(2, -1, 4).swapaxes(0, 1).reshape(-1)
         if self.layer_norm:
-            head[self.norm_at // 4 :] = NormVectors(self.layer_norm).values()
+            head[self.norm_at // 4 :] = NormVectors(self.layer_norm).head()
         return head
 
     def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
         launches = []
         for part, offset in zip(self.parts, self.payload_offsets, strict=False):
             weight, at, is_shortcut = part.weight, payloads.plus(offset), part.first_step > 0
-            plain = part.window == (1, 1) and weight.shape[1] % 8 == 0 and not weight.patches
             fields: dict[str, object] = dict(
                 data=at, codebook=at.plus(part.offsets[1]), patches=at.plus(part.offsets[2]),
                 patch_count=len(weight.patches), channel_scale=channel_scale, scale=weight.scale,
@@ -203,9 +185,8 @@ class Matrix:
                 gated=self.gated, doubles=self.doubles, vectors=8 * part.steps,
                 chunk_vectors=8 if is_shortcut else self.depth // 8, taps=1 if is_shortcut else self.taps,
             )  # fmt: skip
-            kernel = Kernel.of("pack.cu", "pack", "Pack", f"Format::{weight.stored.format}", plain)
-            blocks = ceil_div(ceil_div(part.padded_rows, 4) * 8 * part.steps, 128)
-            launches.append(Launch(kernel, (blocks, 4 if self.doubles else 1), 128, fields))
+            blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
+            launches.append(Launch(part.kernel, (blocks, 4 if self.doubles else 1), 128, fields))
         return launches
 
     def installation(self, at: Address, staging: Address) -> tuple[Address, list[Launch]]:
@@ -217,7 +198,7 @@ class Matrix:
 
         def sum_columns(into: Address) -> Launch:
             fields: dict[str, object] = dict(weights=packed, out=into, columns=self.columns, weight_steps=self.steps)
-            return Launch(Kernel.of("pack.cu", "column_sums", "ColumnSums"), (self.columns // 4,), 128, fields)
+            return Launch(COLUMN_SUMS, (self.columns // 4,), 128, fields)
 
         # W shift joins the bias. The sums of W scale are taken after rounding, or the mean would not cancel.
         scale = at.plus(self.norm_at)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sdcli.kernels.backend import Layer, Method
-from sdcli.kernels.graph import Graph, Input
+from sdcli.kernels.graph import Graph, Input, Tensor
 from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.choose import Chooser
 from sdcli.kernels.planner.fuse import fuse, passes_for, steady_tensors
@@ -13,6 +13,7 @@ from sdcli.kernels.planner.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.planner.lower import Lowering
 from sdcli.kernels.planner.place import lifetimes, place
 from sdcli.kernels.planner.recipes import Matrix, Recipe
+from sdcli.kernels.planner.tiling import Choice
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,17 +53,17 @@ class Draft:
 
     def __init__(self, card: Card, name: str, graph: Graph, method: Method) -> None:
         self._card, self._name, self._graph = card, name, graph
-        self._nodes = fuse(graph, passes_for(method))
-        self._steady = steady_tensors(self._nodes)
-        self._chooser = Chooser(card, self._nodes, self._steady, method)
+        self.nodes = fuse(graph, passes_for(method))
+        self._steady = steady_tensors(self.nodes)
+        self._chooser = Chooser(card, self.nodes, self._steady, method)
 
     @cached_property
     def fastest(self) -> StagePlan:
-        return self.plan(self._chooser.peaks[-1])
+        return self.plan(self._chooser.choices(self._chooser.peaks[-1]))
 
     @cached_property
     def leanest(self) -> StagePlan:
-        return self.fastest if len(self._chooser.peaks) == 1 else self.plan(self._chooser.peaks[0])
+        return self.fastest if len(self._chooser.peaks) == 1 else self.lean()
 
     def within(self, arena_bytes: int) -> StagePlan:
         """The fastest plan that fits by its choice of methods alone, or else the leanest."""
@@ -72,15 +73,21 @@ class Draft:
         while plan.arena_bytes > arena_bytes:  # placing adds to a peak about what it added to the last one
             goal = peaks[-1] - (plan.arena_bytes - arena_bytes)
             peaks = [peak for peak in peaks if peak <= goal] or peaks[:1]
-            plan = self.plan(peaks[-1])
+            plan = self.plan(self._chooser.choices(peaks[-1]))
         return plan
 
+    def lean(self, streamed: frozenset[Recipe] = frozenset(), window: int = 0, largest: int = 2**63) -> StagePlan:
+        return self.plan(self._chooser.choices(self._chooser.peaks[0]), streamed, window, largest)
+
     def plan(
-        self, peak: int | None = None, streamed: frozenset[Recipe] = frozenset(), window: int = 0, largest: int = 2**63
+        self,
+        choices: Mapping[Tensor, Choice],
+        streamed: frozenset[Recipe] = frozenset(),
+        window: int = 0,
+        largest: int = 2**63,
     ) -> StagePlan:
         """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
-        choices = self._chooser.choices(peak or self._chooser.peaks[0])
-        lowered = Lowering(self._card, self._name, self._graph, self._nodes, self._steady, choices, streamed)
+        lowered = Lowering(self._card, self._name, self._graph, self.nodes, self._steady, choices, streamed)
         for launches in (lowered.hoisted, lowered.launches):
             _start_transfers(launches, window)
 

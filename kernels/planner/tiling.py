@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from sdcli.kernels.graph import Shape, Tensor
 from sdcli.kernels.planner.card import Card
@@ -72,15 +72,19 @@ class Problem:
 
 
 class Tile(NamedTuple):
-    hopper: bool
+    kernel: Literal["hopper", "portable", "thin"]
     haloed: bool
     rows: int
     columns: int
 
+    def halo_pixels(self, problem: Problem) -> int:
+        width, height = HALOED_CELLS[self.rows]
+        return ((height - 1) * problem.stride + problem.window[0]) * ((width - 1) * problem.stride + problem.window[1])
+
     def shared_bytes(self, problem: Problem, stages: int) -> int:
         """Of a portable kernel."""
-        halo = (7 * problem.stride + problem.window[0]) * ((self.rows // 8 - 1) * problem.stride + problem.window[1])
-        return 8 * (self.rows + self.columns) + 128 * stages * (self.columns + (halo if self.haloed else self.rows))
+        pixels = self.halo_pixels(problem) if self.haloed else self.rows
+        return 8 * (self.rows + self.columns) + 128 * stages * (self.columns + pixels)
 
     def stages(self, card: Card, problem: Problem) -> int:
         """As many as fit, which may be none. Without asynchronous copies, a second block is worth more than a stage."""
@@ -128,16 +132,25 @@ class Choice:
         height, band = problem.out.height, self.band or problem.out.height
         return [(first, min(band, height - first)) for first in range(0, height, band)]
 
+    def depth(self, problem: Problem) -> int:
+        """Channels under each tap of the packed weights."""
+        return problem.unfolded_depth if self.band or self.tile.kernel == "thin" else 64
+
     def steps(self, problem: Problem) -> int:
-        if self.method == "im2col":
-            return ceil_div(problem.unfolded_channels, 64) + ceil_div(problem.shortcut_channels, 64)
-        return ceil_div(problem.source.channels, 64) * problem.taps + ceil_div(problem.shortcut_channels, 64)
+        windowed = round_up(problem.source.channels, self.depth(problem)) * problem.taps
+        return ceil_div(windowed, 64) + ceil_div(problem.shortcut_channels, 64)
+
+    def tiles(self, problem: Problem) -> int:
+        """In a band."""
+        rows = ceil_div(64 * self.patches(problem), self.tile.rows)
+        return rows * ceil_div(problem.columns, self.tile.columns) * problem.phases
+
+    def patches(self, problem: Problem) -> int:
+        """In a band."""
+        return problem.out.batch * self.cells(self.band or problem.out.height, problem.out.width).patches
 
     def partial_bytes(self, problem: Problem) -> int:
-        if self.splits == 1:
-            return 0
-        patches = problem.out.batch * self.cells(self.band or problem.out.height, problem.out.width).patches
-        return self.splits * problem.phases * patches * 64 * problem.columns * 4
+        return 0 if self.splits == 1 else self.splits * problem.phases * self.patches(problem) * problem.columns * 256
 
     def scratch_bytes(self, problem: Problem) -> int:
         source, out = problem.source, problem.out

@@ -45,7 +45,9 @@ DEVICE Division divide(int n, const Divisor& d) {
   return {quotient, n - quotient * d.value};
 }
 
-constexpr int kRowBytes = 128;  // operands lie in rows of 64 halves, with vector v of row r at v ^ r % 8
+// Operands lie in shared memory in rows of 64 halves. The swizzle spreads a column of vectors over all banks.
+constexpr int kRowBytes = 128;
+DEVICE u32 swizzled(u32 tile, int row, int vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
 
 // Eight halves: the unit in which activations move.
 DEVICE uint4 load8(const half* from) { return *reinterpret_cast<const uint4*>(from); }

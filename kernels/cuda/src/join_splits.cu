@@ -3,7 +3,7 @@
 #include "epilogue.cuh"
 
 __global__ void __launch_bounds__(128) join_splits(const __grid_constant__ Product p) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = 7;  // splits
   const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
   Sums<1, 32> sums = {};
   float* total = sums.of_patch[0];

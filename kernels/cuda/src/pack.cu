@@ -6,11 +6,12 @@
 #include "formats.cuh"
 #include "reduce.cuh"
 
-// Offsets count floats from the start of the table. What they point to is in weights.py.
+// The arrays follow the table of these. What they mean is in weights.py.
 struct Patch {
-  int kind;
-  int first[2], second[2];
+  int kind, in_halves;
+  float scale;
   int sizes[2];
+  int offsets[4];  // bytes from the start of the table
 };
 
 enum PatchKind { kLowRank, kHadamard, kKronecker, kRescale };
@@ -37,33 +38,48 @@ struct Run {
   int row, first, stride, count, width;
 };
 
-DEVICE void low_rank(float (&out)[8], const float* up, const float* down, int rank, const Run& run) {
+struct Factor {
+  const u8* data;
+  bool in_halves;
+
+  DEVICE float operator[](i64 i) const {
+    return in_halves ? half_to_float(reinterpret_cast<const half*>(data)[i]) : reinterpret_cast<const float*>(data)[i];
+  }
+
+  DEVICE void read(float (&v)[8], int row, const Run& run) const {
+    const i64 first = i64(row) * run.width + run.first;
+    if (run.stride > 1 || run.width % 8) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) v[i] = (*this)[first + min(i, run.count - 1) * run.stride];
+    } else if (in_halves) {
+      widen(v, load8(reinterpret_cast<const half*>(data) + first));
+    } else {
+      load_floats(v, reinterpret_cast<const float*>(data) + first);
+    }
+  }
+};
+
+DEVICE void low_rank(float (&out)[8], const Factor& up, const Factor& down, int rank, const Run& run) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) out[i] = 0;
-  up += run.row * rank, down += run.first;
 #pragma unroll 2
-  for (int r = 0; r < rank; ++r, down += run.width) {
+  for (int r = 0; r < rank; ++r) {
     float v[8];
-    if (run.stride == 1 && run.width % 8 == 0) {
-      load_floats(v, down);
-    } else {
+    down.read(v, r, run);
+    const float weight = up[run.row * rank + r];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) v[i] = i < run.count ? down[i * run.stride] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) out[i] = fmaf(up[r], v[i], out[i]);
+    for (int i = 0; i < 8; ++i) out[i] = fmaf(weight, v[i], out[i]);
   }
 }
 
-DEVICE void apply(float (&v)[8], const Patch& patch, const float* table, const Run& run) {
-  const float *left = table + patch.first[0], *right = table + patch.first[1];
+DEVICE void apply(float (&v)[8], const Patch& patch, const u8* table, const Run& run) {
+  const auto factor = [&](int i) { return Factor{table + patch.offsets[i], bool(patch.in_halves)}; };
   if (patch.kind == kLowRank || patch.kind == kHadamard) {
-    float change[8], factor[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-    low_rank(change, left, right, patch.sizes[0], run);
-    if (patch.kind == kHadamard)
-      low_rank(factor, table + patch.second[0], table + patch.second[1], patch.sizes[1], run);
+    float change[8], second[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+    low_rank(change, factor(0), factor(1), patch.sizes[0], run);
+    if (patch.kind == kHadamard) low_rank(second, factor(2), factor(3), patch.sizes[1], run);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) v[i] = fmaf(change[i], factor[i], v[i]);
+    for (int i = 0; i < 8; ++i) v[i] = fmaf(patch.scale * change[i], second[i], v[i]);
     return;
   }
   const int height = patch.sizes[0], width = patch.sizes[1];  // of a Kronecker product's inner factor
@@ -71,10 +87,10 @@ DEVICE void apply(float (&v)[8], const Patch& patch, const float* table, const R
   for (int i = 0; i < 8; ++i) {
     const int column = run.first + min(i, run.count - 1) * run.stride;
     if (patch.kind == kRescale)
-      v[i] *= left[run.row] * right[column];
+      v[i] *= factor(0)[run.row] * factor(1)[column];
     else
-      v[i] += left[run.row / height * (run.width / width) + column / width] *
-              right[i64(run.row % height) * width + column % width];
+      v[i] += patch.scale * factor(0)[run.row / height * (run.width / width) + column / width] *
+              factor(1)[i64(run.row % height) * width + column % width];
   }
 }
 
@@ -97,7 +113,7 @@ DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
       for (int j = 0; j < 8; ++j) v[j] = j == i ? value : v[j];
     }
   }
-  for (int i = 0; i < a.patch_count; ++i) apply(v, a.patches[i], reinterpret_cast<const float*>(a.patches), run);
+  for (int i = 0; i < a.patch_count; ++i) apply(v, a.patches[i], reinterpret_cast<const u8*>(a.patches), run);
 #pragma unroll
   for (int i = 0; i < 8; ++i) sum[i] += i < run.count ? v[i] : 0;
 }
@@ -105,22 +121,23 @@ DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
 // Swaps two pairs of bits, and so undoes itself.
 DEVICE int shuffled(int column) { return (column & ~30) | (column >> 2 & 6) | (column << 2 & 24); }
 
-// A thread takes one vector of four rows. Plain means a 1x1 window, whole vectors and no patches: the form that runs
-// before each quantized product.
+// Plain means a 1x1 window, whole vectors and no patches. That form runs before each quantized product, so a thread
+// takes its vector of several rows, to have more loads in flight.
 template <Format F, bool Plain>
 __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
+  constexpr int kRows = Plain ? 4 : 1;
   const auto [row_group, vector] = divide(blockIdx.x * 128 + threadIdx.x, a.vectors);
   const auto [step, in_chunk] = divide(vector, a.chunk_vectors);
   const auto [chunk, tap] = divide(step, a.taps);
   const int channel = 8 * (chunk * a.chunk_vectors.value + in_chunk), phase = blockIdx.y;
   await_previous_kernel();
 
-  float v[4][8] = {}, scale[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+  float v[kRows][8] = {}, scale[8] = {1, 1, 1, 1, 1, 1, 1, 1};
   if (channel < a.channels) {
     if (a.channel_scale) load_floats(scale, a.channel_scale + channel);
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const int row = min(4 * row_group + r, a.rows - 1), taps = a.window_height * a.window_width;
+    for (int r = 0; r < kRows; ++r) {
+      const int row = min(kRows * row_group + r, a.rows - 1), taps = a.window_height * a.window_width;
       if constexpr (Plain) {
         decode8<F>(v[r], a.data, i64(row) * a.channels + channel, a.codebook);
       } else {
@@ -133,8 +150,8 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
     }
   }
 #pragma unroll
-  for (int r = 0; r < 4; ++r) {
-    int row = 4 * row_group + r;
+  for (int r = 0; r < kRows; ++r) {
+    int row = kRows * row_group + r;
     if (row >= a.padded_rows) return;
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[r][i] = row < a.rows ? v[r][i] * scale[i] * a.scale : 0;

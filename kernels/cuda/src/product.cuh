@@ -121,3 +121,12 @@ DEVICE void load_affine(float (&affine)[16], const Product& p, int n, const Step
 DEVICE const half* weights_at(const Product& p, const Work& work, int step) {
   return p.weights + (i64(work.phase * p.steps + step) * p.columns + work.column) * 64;
 }
+
+// By 128 threads. The weights are swizzled already.
+template <int Columns>
+DEVICE void copy_weights(u32 tile, const Product& p, const Work& work, int step, bool wanted) {
+  const half* from = weights_at(p, work, step) + 8 * threadIdx.x;
+  const int columns = wanted ? p.columns - work.column : 0;
+#pragma unroll
+  for (int i = 0; i < Columns; i += 16) copy_async(tile + 16 * threadIdx.x + i * kRowBytes, from + 64 * i, i < columns);
+}

@@ -108,7 +108,7 @@ struct Block {
         if (!needs_input(work, index, step)) continue;
         float affine[16];
         if (step.windowed) load_affine(affine, p, corner.n, step);
-        u32 address = inputs.take(Inputs::kLoaded) + first * kRowBytes + (vector ^ first % 8) * 16;
+        u32 address = swizzled(inputs.take(Inputs::kLoaded), first, vector);
 #pragma unroll 1
         for (u32 left = step.windowed ? inside : 0; left; left >>= kInFlight, address += kInFlight * 16 * kRowBytes) {
           uint4 v[kInFlight];

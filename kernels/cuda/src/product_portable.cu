@@ -8,16 +8,6 @@
 // There may be one warp to a scheduler, so the copying has no branches: the compiler weaves it into the products.
 #include "epilogue.cuh"
 
-DEVICE u32 swizzled(u32 tile, int row, int vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
-
-template <int Columns>
-DEVICE void copy_weights(u32 tile, const Product& p, const Work& work, int index) {
-  const half* from = weights_at(p, work, index) + 8 * threadIdx.x;
-  const int columns = index < work.end_step ? p.columns - work.column : 0;
-#pragma unroll
-  for (int i = 0; i < Columns; i += 16) copy_async(tile + 16 * threadIdx.x + i * kRowBytes, from + 64 * i, i < columns);
-}
-
 // A thread's share of a patch: every 16th pixel. No patch is 32 wide, so these lie on a line.
 struct Line {
   const half* from;
@@ -120,12 +110,12 @@ __global__ void __launch_bounds__(128, 2) product_portable(const __grid_constant
 
   const auto aim = [&](int index) {
     const bool moved = index == work.first_step || p.taps.value > 1 || p.sources[1].data;
-    if (Haloed || !moved) return;
+    if (!Haloed && moved)
 #pragma unroll
-    for (int i = 0; i < kPatches; ++i) lines[i].aim(p, corners[i], step_at(p, index));
+      for (int i = 0; i < kPatches; ++i) lines[i].aim(p, corners[i], step_at(p, index));
   };
   const auto fetch = [&](int index, int stage) {
-    copy_weights<Columns>(weights + stage * kWeightBytes, p, work, index);
+    copy_weights<Columns>(weights + stage * kWeightBytes, p, work, index, index < work.end_step);
     if constexpr (Haloed) {
       if (const Step step = step_at(p, index); opens_halo(work, index, step) && index < work.end_step)
         halo.copy(inputs + halos_copied++ % Stages * input_bytes, p, step);

@@ -49,11 +49,22 @@ DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+#ifdef LOG_TIMES
+__device__ u64* time_log;  // a count, then when each kernel's turn came: see benchmarks/calibrate.py
+#endif
+
 // Dependent launch: a kernel may start before the last one has ended. It must call this before it touches anything
 // but weights, and every kernel must call it, or the order is lost for those that follow.
 DEVICE void await_previous_kernel() {
+#ifdef LOG_TIMES
+  const bool logs = (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0;
+  const u32 entry = logs ? atomicAdd(reinterpret_cast<u32*>(time_log), 1) % LOG_TIMES : 0;
+#endif
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+#ifdef LOG_TIMES
+  if (logs) asm volatile("mov.u64 %0, %globaltimer;" : "=l"(time_log[1 + entry]));
 #endif
 }
 

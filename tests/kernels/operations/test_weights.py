@@ -79,11 +79,13 @@ def factor(seed, *shape):
 
 
 def low_rank(seed, rows, columns, rank):
-    return LowRank(factor(seed, rows, rank), factor(seed + 1, rank, columns))
+    """Odd ranks come as fp16, as most files hold them."""
+    kind = np.float16 if rank % 2 else np.float32
+    return LowRank(factor(seed, rows, rank).astype(kind), factor(seed + 1, rank, columns).astype(kind), 0.75)
 
 
 def kronecker(rows, columns, outer):
-    return Kronecker(factor(5, *outer), factor(6, rows // outer[0], columns // outer[1]))
+    return Kronecker(factor(5, *outer), factor(6, rows // outer[0], columns // outer[1]).astype(np.float16), 1.5)
 
 
 def rescale(rows, columns):
@@ -105,7 +107,7 @@ def patched(matrix, patches, each=np.float64):
     """With `each` the absolute value, this gives the magnitude of all that is summed."""
 
     def product(pair):
-        return np.float64(each(pair.up)) @ each(pair.down)
+        return pair.scale * np.float64(each(pair.up)) @ each(pair.down)
 
     matrix = each(matrix)
     for patch in patches:
@@ -114,8 +116,8 @@ def patched(matrix, patches, each=np.float64):
                 matrix = matrix + product(patch)
             case Hadamard(first, second):
                 matrix = matrix + product(first) * product(second)
-            case Kronecker(outer, inner):
-                matrix = matrix + np.einsum("ab,cd->acbd", each(outer), each(inner)).reshape(matrix.shape)
+            case Kronecker(outer, inner, scale):
+                matrix = matrix + scale * np.einsum("ab,cd->acbd", each(outer), each(inner)).reshape(matrix.shape)
             case Rescale(rows, columns):
                 matrix = matrix * np.outer(each(rows), each(columns))
     return matrix

@@ -5,24 +5,21 @@ import pytest
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.devices import imagine_cuda
-from sdcli.kernels.planner import choose
+from sdcli.kernels.planner import attention, choose
 from sdcli.kernels.planner.card import TYPICAL_CARDS
 from sdcli.kernels.planner.job import JobPlan
+from sdcli.kernels.planner.nodes import Product
 from sdcli.kernels.planner.stage import Draft
-from sdcli.kernels.planner.tiling import Choice
+from sdcli.kernels.planner.tiling import Choice, Problem
 from tests.kernels.planner.blocks import Blocks, assert_equals_unfused, inputs_of, results
 
 
-def check(backend, graph, pick, monkeypatch):
+def check(backend, graph, pick):
     """`pick` gives a problem's choice, or None to leave it to the planner."""
-    own = choose.options
-
-    def options(card, problem, method):
-        choice = pick(problem)
-        return [choose.Option(1, 0, choice)] if choice else own(card, problem, method)
-
-    monkeypatch.setattr(choose, "options", options)
-    plan = JobPlan({"test": Draft(backend.card, "test", graph, "auto").fastest}, {"test": 0})
+    draft = Draft(backend.card, "test", graph, "auto")
+    problems = {out: Problem.of(node, out) for out, node in draft.nodes.items() if isinstance(node, Product)}
+    choices = {out: pick(p) or choose.options(backend.card, p, "auto")[0].choice for out, p in problems.items()}
+    plan = JobPlan({"test": draft.plan(choices)}, {"test": 0})
     assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
 
 
@@ -44,28 +41,42 @@ def linears():
 
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize("tile", choose.PORTABLE_TILES + choose.HOPPER_TILES, ids=lambda t: "-".join(map(str, t)))
-def test_tile(cuda, tile, splits, monkeypatch):
-    if tile.hopper != cuda.card.is_hopper:
+def test_tile(cuda, tile, splits):
+    if (tile.kernel == "hopper") != cuda.card.is_hopper:
         pytest.skip("another card's tile")
 
     def for_convolutions(problem):
         if not problem.is_linear:
             return Choice("direct" if tile.haloed else "implicit", tile, splits, tile.haloed and problem.normalizes)
 
-    check(cuda, convolutions(), for_convolutions, monkeypatch)
+    check(cuda, convolutions(), for_convolutions)
     if not tile.haloed:
-        monkeypatch.undo()
-        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits), monkeypatch)
+        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits))
+
+
+@pytest.mark.parametrize("tile", choose.THIN_TILES, ids=lambda tile: str(tile.columns))
+def test_thin_tile(cuda, tile):
+    blocks, x = Blocks(), ops.placeholder("x", (2, 61, 37, 3))
+    h = blocks.conv(x, 72, size=5, stride=2) + ops.placeholder("time", (2, 1, 1, 72))
+    check(cuda, ops.Graph({"out": blocks.group_norm(h)}), lambda problem: Choice("direct", tile))
+
+
+@pytest.mark.parametrize("warpgroups", attention.WAVE_COSTS)
+@pytest.mark.parametrize("keys", [77, 300])
+def test_attention_tile(cuda, warpgroups, keys, monkeypatch):
+    monkeypatch.setattr(attention, "WAVE_COSTS", {warpgroups: 1})
+    q, k, v = (ops.placeholder(name, (2, 1, 270 if name == "q" else keys, 80)) for name in "qkv")
+    check(cuda, ops.Graph({"out": ops.attention(q, k, v, heads=2)}), None)
 
 
 @pytest.mark.parametrize(("band", "splits"), [(1, 1), (4, 3)])
-def test_im2col_in_bands(cuda, band, splits, monkeypatch):
+def test_im2col_in_bands(cuda, band, splits):
     tile = (choose.HOPPER_TILES if cuda.card.is_hopper else choose.PORTABLE_TILES)[1]
 
     def pick(problem):
         return None if problem.is_linear or problem.phases > 1 else Choice("im2col", tile, splits, band=band)
 
-    check(cuda, convolutions(), pick, monkeypatch)
+    check(cuda, convolutions(), pick)
 
 
 @pytest.mark.parametrize("arch", TYPICAL_CARDS)

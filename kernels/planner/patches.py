@@ -1,0 +1,55 @@
+"""A weight's patches as pack.cu reads them: a struct Patch for each, then their arrays."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sdcli.kernels.planner.launch import round_up
+from sdcli.kernels.weights import Bytes, Factor, Hadamard, Kronecker, LowRank, Patch, Rescale
+
+HEADER = struct.Struct("2if2i4i")
+
+
+class Entry(NamedTuple):
+    kind: int
+    scale: float
+    sizes: tuple[int, ...]
+    arrays: list[Factor]
+
+    @property
+    def itemsize(self) -> int:
+        return max(array.itemsize for array in self.arrays)
+
+
+def _entry(patch: Patch) -> Entry:
+    match patch:
+        case LowRank(up, down, scale):
+            return Entry(0, scale, (len(down), 0), [up, down])
+        case Hadamard(a, b):
+            return Entry(1, a.scale * b.scale, (len(a.down), len(b.down)), [a.up, a.down, b.up, b.down])
+        case Kronecker(outer, inner, scale):
+            return Entry(2, scale, inner.shape, [outer, inner])
+        case Rescale(rows, columns):
+            return Entry(3, 1, (0, 0), [rows, columns])
+
+
+class PatchTable:
+    def __init__(self, patches: Sequence[Patch]) -> None:
+        self._entries = [(_entry(patch), [0] * 4) for patch in patches]
+        self.nbytes = round_up(HEADER.size * len(patches), 16)
+        for entry, offsets in self._entries:
+            for index, array in enumerate(entry.arrays):
+                offsets[index] = self.nbytes
+                self.nbytes += round_up(array.size * entry.itemsize, 16)
+
+    def data(self) -> Bytes:
+        table = np.zeros(self.nbytes, np.uint8)
+        for index, (entry, offsets) in enumerate(self._entries):
+            HEADER.pack_into(
+                table.data, index * HEADER.size, entry.kind, entry.itemsize == 2, entry.scale, *entry.sizes, *offsets
+            )
+            for array, offset in zip(entry.arrays, offsets, strict=False):
+                np.ndarray(array.shape, f"f{entry.itemsize}", table, offset)[...] = array
+        return table

@@ -1,0 +1,83 @@
+"""NVRTC needs no GPU, so every kernel is built for every target here."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sdcli.kernels import graph as ops
+from sdcli.kernels.formats import BLOCKS
+from sdcli.kernels.graph import Shape
+from sdcli.kernels.planner import choose
+from sdcli.kernels.planner.attention import attend
+from sdcli.kernels.planner.card import typical_card
+from sdcli.kernels.planner.launch import Kernel, View
+from sdcli.kernels.planner.products import multiply
+from sdcli.kernels.planner.tiling import Problem
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
+from sdcli.kernels.cuda import compiler
+
+ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
+SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
+
+
+def variants(card):
+    """All that the planner can choose, for the head sizes of real networks and the smallest."""
+    kernels = {Kernel.of("pack.cu", "pack", "", f"Format::{name}", plain) for name in BLOCKS for plain in (False, True)}
+    kernels |= {Kernel.of("passes.cu", "convert", "", *pair) for pair in [("half", "float"), ("float", "half")]}
+    kernels |= {Kernel.of("norms.cu", "group_affine", "", threads) for threads in (128, 1024)}
+    for channels, window, stride in [(4, 3, 1), (512, 1, 1), (512, 3, 1), (512, 3, 2), (512, 5, 1), (512, 5, 2)]:
+        x, out = Shape(1, 16 * stride, 16 * stride, channels), Shape(1, 16, 16, 320)
+        problem = Problem(x, out, (window, window), stride, 1, 0, window == 1, False, False, False)
+        for choice in choose.candidates(card, problem, "auto"):
+            launches = multiply(card, problem, choice, [View.halves(x)], [], View.halves(out), {}, None)
+            kernels |= {launch.kernel for launch in launches}
+    for head in (8, 40, 64, 80, 160, 512):
+        for queries, keys, causal in [(77, 77, True), *((n, k, False) for n in (64, 1500, 4096) for k in (77, n))]:
+            q, k = (View.halves(Shape(2, 1, tokens, 8 * head)) for tokens in (queries, keys))
+            kernels.add(attend(card, ops.Attention(8, causal), q, k, k, q, None).kernel)
+    return sorted(kernels)
+
+
+def assert_builds(kernels, arch):
+    def complaints(kernel):
+        binary, log = compiler.compile_kernel(kernel, compiler.target_of(typical_card(arch).arch))
+        assert binary.image.startswith(b"\x7fELF") and binary.symbol in binary.image
+        # ptxas reports serialised wgmmas and ignored register counts as mere information.
+        return [f"{kernel.name}: {line}" for line in re.findall(r"\(C75\d\d\).*|warning.*", log)]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert not [line for lines in pool.map(complaints, kernels) for line in lines]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_each_file_builds(arch):
+    assert_builds({kernel.file: kernel for kernel in variants(typical_card(arch))}.values(), arch)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="takes minutes: set CI=1")
+@pytest.mark.parametrize("arch", ARCHS)
+def test_each_variant_builds(arch):
+    assert_builds(variants(typical_card(arch)), arch)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_cache_rebuilds_itself(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDCLI_CACHE", str(tmp_path))
+    built = compiler.binary_of(SMALL, "sm_75")
+    (path,) = (tmp_path / "kernels").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert compiler.binary_of(SMALL, "sm_75") == built
+
+    monkeypatch.setattr(compiler, "compile_kernel", None)
+    assert compiler.binary_of(SMALL, "sm_75") == built
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SDCLI_CACHE", str(tmp_path / "file"))
+    assert b".target sm_75" in compiler.binary_of(SMALL, "compute_75").image
