@@ -159,7 +159,20 @@ def _words(checkpoint: Checkpoint) -> str:
 
 def _is_sd_turbo(checkpoint: Checkpoint) -> bool:
     """Its single file alone in the family keeps the text encoder where SDXL's code puts it."""
-    return "conditioner.embedders.0.model.ln_final.weight" in checkpoint.listed or " sd turbo " in _words(checkpoint)
+    by_names = "conditioner.embedders.0.model.ln_final.weight" in checkpoint.listed
+    return by_names or " sd turbo " in _words(checkpoint) or _has_turbo_configuration(checkpoint)
+
+
+def _is_sdxl_turbo(checkpoint: Checkpoint) -> bool:
+    by_name = re.search(r"^ sd ?xl turbo | stable diffusion xl turbo ", _words(checkpoint))
+    return bool(by_name) or _has_turbo_configuration(checkpoint)
+
+
+def _has_turbo_configuration(checkpoint: Checkpoint) -> bool:
+    """Both Turbo folders: 512 px, epsilon and trailing timesteps. Other models have one or two of those."""
+    scheduler = checkpoint.configs.get("scheduler", {})
+    trailing = scheduler.get("timestep_spacing") == "trailing" and scheduler.get("prediction_type") == "epsilon"
+    return trailing and checkpoint.configs.get("unet", {}).get("sample_size") == 512 // ZOOM
 
 
 def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:
@@ -171,8 +184,9 @@ def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:
     def recipe(why: str, steps: int, cfg_scale: float, sampler: str, scheduler: str) -> Settings:
         return _because(usual, "few_step", why, steps=steps, cfg_scale=cfg_scale, sampler=sampler, scheduler=scheduler)
 
-    if (record := _record(checkpoint)) and record["steps"]:
-        return recipe(_RECORDED, record["steps"], record["cfg_scale"], record["sampler"], record["scheduler"])
+    if record := _record(checkpoint):
+        recorded = (record[key] for key in ("steps", "cfg_scale", "sampler", "scheduler"))
+        return recipe(_RECORDED, *recorded) if record["steps"] else usual
     steps = int(named[1]) if named else 4
     if architecture.unet.guidance:
         return recipe("LCM, by its guidance embedding", steps, 8, "lcm", "lcm")
@@ -180,8 +194,8 @@ def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:
         return recipe("LCM, by its scheduler", steps, 1, "lcm", "lcm")
     if family is SD2 and _is_sd_turbo(checkpoint):
         return recipe("SD-Turbo", steps, 1, "euler_a", "simple")
-    if family is SDXL and re.search(r"^ (?:sd ?xl|stable diffusion xl) turbo |stable diffusion xl turbo ", words):
-        turbo = recipe("SDXL-Turbo, by its name", steps, 1, "euler_a", "simple")
+    if family is SDXL and _is_sdxl_turbo(checkpoint):
+        turbo = recipe("SDXL-Turbo", steps, 1, "euler_a", "simple")
         return _because(turbo, "size", "SDXL-Turbo", size=512)
     if family is SDXL and " lightning " in words:
         lightning = recipe("SDXL-Lightning, by its name", steps, 1, "euler", "simple")

@@ -8,7 +8,7 @@ import pytest
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.weights import Stored
 from sdcli.models.errors import ModelError
-from sdcli.models.evidence import settle
+from sdcli.models.evidence import record_of, settle
 from sdcli.models.files.checkpoint import Checkpoint
 from sdcli.models.load import load_model
 from sdcli.models.probe import probe_prediction
@@ -72,6 +72,30 @@ def test_prediction_zero_snr_and_size(tmp_path, family, evidence, expected):
 def test_few_step_defaults(tmp_path, family, name, expected):
     settings = settled(family, checkpoint(tmp_path, name))
     assert (settings.steps, settings.cfg_scale, settings.sampler, settings.scheduler) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "cells", "prediction", "steps"),
+    [("sd2", 64, "epsilon", 4), ("sdxl", 64, "epsilon", 4), ("sdxl", 128, "epsilon", None), ("sd2", 64, "v", None)],
+)
+def test_a_turbo_folder_under_another_name(tmp_path, family, cells, prediction, steps):
+    scheduler = {"timestep_spacing": "trailing", "prediction_type": prediction}
+    folder = checkpoint(tmp_path, configs={"scheduler": scheduler, "unet": {"sample_size": cells}})
+    assert settled(family, folder).steps == steps
+
+
+def test_a_converted_file_s_name_changes_nothing(tmp_path):
+    plain = settled("sdxl", checkpoint(tmp_path))
+    renamed = settled("sdxl", checkpoint(tmp_path, "sdxl-turbo", metadata=record_of(plain)))
+    assert replace(renamed, reasons={}) == replace(plain, reasons={})
+
+
+def test_a_unet_s_folder_brings_its_pipeline_s_settings(tmp_path):
+    configs = {"scheduler/scheduler_config.json": {"prediction_type": "v_prediction"}}
+    unet = save_folder(tmp_path / "tuned", configs=configs) + "/unet"
+    assert load_model("demo", diffusion_model=unet).settings.prediction == "v"
+    with pytest.raises(ModelError, match="only a UNet"):
+        load_model(unet)
 
 
 @pytest.mark.parametrize("yaml", ["model: [", "[" * 2000, "#" * 100_000], ids=["unclosed", "deep", "long"])
