@@ -13,6 +13,7 @@ from sdcli.models.files.contents import Contents, Damage
 EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 _SCALES = re.compile(r"\b(?:scaled_fp8|scale_weight|weight_scale|comfy_quant|_quantization_metadata|quant_state|SCB)\b")
+_ANY_SCALE = re.compile(r"\b(?!logit_scale|dora_scale)\w*scale\w*")
 _MISTAKES = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights: fetch them with `git lfs pull`",
     rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
@@ -32,8 +33,7 @@ def open_file(path: Path) -> Contents:
             file = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
         _mapped.add(file)
         contents = _read(file)
-        if scale := _SCALES.search("\n".join([*contents.tensors, *contents.metadata])):
-            raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
+        _refuse_scales(contents)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except Damage as damage:
@@ -46,6 +46,13 @@ def release_pages() -> None:
     if sys.platform != "win32":
         for file in list(_mapped):
             file.madvise(mmap.MADV_DONTNEED)
+
+
+def _refuse_scales(contents: Contents) -> None:
+    """Each tool has its own word for them, so beside FP8 tensors any scale counts."""
+    names, fp8 = "\n".join(contents.tensors), any(t.format.startswith("F8") for t in contents.tensors.values())
+    if scale := _SCALES.search("\n".join([names, *contents.metadata])) or (fp8 and _ANY_SCALE.search(names)):
+        raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
 
 
 def _read(file: mmap.mmap) -> Contents:

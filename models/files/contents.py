@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from mmap import mmap
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,7 @@ def check_total(file: mmap, tensors: Iterable[Stored]) -> None:
         raise Damage("is damaged: its tensors overlap")
 
 
-def checked_sizes(name: str, sizes: object) -> tuple[int, ...]:
+def checked_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     """A shape, or a list of strides or offsets, as a header gives it."""
     match sizes:
         case [*listed] if len(listed) <= MAX_RANK and all(type(size) is int and 0 <= size < 2**48 for size in listed):

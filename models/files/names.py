@@ -5,13 +5,14 @@ the names of the original LDM code, and OpenCLIP's for some text encoders.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from itertools import count
 
 from sdcli.models.families import Family
 
-_PREFIXES = {  # the first that fits counts
+_PREFIXES = {  # the first that fits counts, and of one network's the most usual comes first
     "model.diffusion_model.": "unet", "diffusion_model.": "unet", "unet.": "unet",
     "first_stage_model.": "vae", "vae.": "vae",
     "conditioner.embedders.1.model.": "text2", "cond_stage_model.1.transformer.": "text2", "te.1.": "text2",
@@ -23,7 +24,7 @@ _PREFIXES = {  # the first that fits counts
 _BARE = {  # a file that holds one network may have no prefix
     "unet": r"(?:input|output|down|up)_blocks|mid(?:dle)?_block|(?:time|add)_embed(?:ding)?|label_emb|out|conv_\w+",
     "vae": r"encoder|decoder|(?:post_)?quant_conv",
-    "text": r"text_model",
+    "text": r"text_model|text_projection",
 }
 _PREFIX = re.compile("|".join(map(re.escape, _PREFIXES)))
 _BARE_ROOT = re.compile("|".join(rf"(?P<{network}>{roots})\." for network, roots in _BARE.items()))
@@ -88,23 +89,34 @@ def network_of(name: str) -> str:
 
 def canonical_names(names: Iterable[str]) -> dict[str, str]:
     """The canonical name of each tensor that belongs to a network. Markers and junk are left out."""
-    parts: dict[str, dict[str, str]] = {"unet": {}, "vae": {}, "text": {}, "text2": {}}
-    for name in names:
-        if prefix := _PREFIX.match(name):
-            network, rest = _PREFIXES[prefix[0]], name[prefix.end() :]
-        elif root := _BARE_ROOT.match(name):
-            network, rest = str(root.lastgroup), name
-        else:
-            continue
-        if not _JUNK.fullmatch(rest):
-            parts[network][name] = rest
-
+    parts = _networks(names)
     blocks = _number_blocks(parts["unet"].values())
     canonical = {name: "unet." + _unet_name(rest, blocks) for name, rest in parts["unet"].items()}
     canonical |= {name: "vae." + _VAE(rest) for name, rest in parts["vae"].items()}
     for text in ("text", "text2"):
         canonical |= {name: f"{text}.{_OPEN_CLIP(r.removeprefix('text_model.'))}" for name, r in parts[text].items()}
     return canonical
+
+
+def _networks(names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """Each network's names, and the same without their prefix.
+
+    Merging tools leave second copies of a network under other prefixes. The fullest copy counts, then the most usual.
+    """
+    copies: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        if found := _PREFIX.match(name):
+            network, prefix = _PREFIXES[found[0]], found[0]
+        elif found := _BARE_ROOT.match(name):
+            network, prefix = str(found.lastgroup), ""
+        else:
+            continue
+        if not _JUNK.fullmatch(rest := name.removeprefix(prefix)):
+            copies[network, prefix][name] = rest
+    return {
+        network: max((copies[network, prefix] for prefix in (*_PREFIXES, "")), key=len)
+        for network in _PREFIXES.values()
+    }
 
 
 def _number_blocks(names: Iterable[str]) -> dict[str, str]:

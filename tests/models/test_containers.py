@@ -214,6 +214,13 @@ def test_scaled_weights_are_never_read_unscaled(tmp_path, name):
         open_file(Path(save(tmp_path / "a.safetensors", {"a.weight": NUMBERS, name: NUMBERS[:1]})))
 
 
+def test_any_scale_beside_fp8_is_refused(tmp_path):
+    weights = {"a.weight": EMPTY | {"dtype": "F8_E4M3"}, "text.logit_scale": EMPTY, "a.dora_scale": EMPTY}
+    assert len(open_bytes(tmp_path, safetensors_bytes(weights)).tensors) == 3
+    with pytest.raises(ModelError, match=r"separate scales \(weight_scale_inv"):
+        open_bytes(tmp_path, safetensors_bytes(weights | {"a.weight_scale_inv": EMPTY}))
+
+
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samples")

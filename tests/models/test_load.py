@@ -43,6 +43,18 @@ def test_single_file(tmp_path, name):
     assert_same_weights(model, small_model(name))
 
 
+def test_second_copies_that_a_merge_left_are_passed_over(tmp_path):
+    arrays = single_file_arrays("sdxl")
+    copies = {
+        VAE: "vae.",
+        UNET + "out.": "out.",
+        "conditioner.embedders.0.transformer.": "cond_stage_model.transformer.",
+    }
+    for prefix, other in copies.items():
+        arrays |= {other + name: np.zeros(array.shape, np.float16) for name, array in only(arrays, prefix).items()}
+    assert_same_weights(load_model(save(tmp_path / "merged.safetensors", arrays)), small_model("sdxl"))
+
+
 def test_folder(tmp_path):
     model = load_model(save_folder(tmp_path / "xl", "sdxl", ".fp16"))
     assert (model.name, model.architecture) == ("xl", cases.ARCHITECTURES["sdxl"])
