@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.errors import ModelError
+from sdcli.models.errors import ModelError, NotRun
 from sdcli.models.families import SD1, SD2, SDXL, Family
 from sdcli.models.networks.clip import HEAD_SIZE, ClipShape
 from sdcli.models.networks.layers import GROUPS
@@ -84,7 +84,7 @@ def read_unet(tensors: Mapping[str, Stored], label: str) -> tuple[Family, UnetSh
         inputs=outline.size(["unet.conv_in.weight"], axis=1),
     )
     if kind := _unsupported(shape):
-        raise ModelError(f"{label} is {kind}, which sdcli does not run")
+        raise NotRun(label, kind)
     return SDXL if shape.vector or shape.context == 2048 else SD2 if shape.context == 1024 else SD1, shape
 
 
@@ -101,7 +101,7 @@ def _unsupported(shape: UnetShape) -> str | None:
 def read_vae(tensors: Mapping[str, Stored], label: str) -> VaeShape:
     outline = Outline(tensors, label)
     if outline.size(["vae.decoder.conv_in.weight"], axis=1) == 4 * LATENT_CHANNELS:
-        raise ModelError(f"{label} is a 16-channel VAE, for SD3 or Flux, which sdcli does not run")
+        raise NotRun(label, "a 16-channel VAE, for SD3 or Flux")
     levels = [f"vae.decoder.up_blocks.{level}" for level in reversed(range(LEVELS))]
     blocks = max(outline.lengths[f"{level}.resnets"] for level in levels)
     return VaeShape(tuple(map(outline.channels, levels)), blocks - 1)

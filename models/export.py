@@ -38,14 +38,31 @@ def misfits(model: Model, format: str) -> list[Stored]:
 
 def single_file_tensors(model: Model, format: str) -> list[Stored]:
     named = model.weights.named
-    groups = defaultdict(list)
+    groups, spare = defaultdict(list), _spare_layers(model)
     for name, weight in named.items():
         if weight.stored.format not in BLOCKS or not weight.shape:  # junk: the networks use no such tensor
             continue
-        tensor = _in_ldm_shape(weight.stored, model)
+        tensor = _in_ldm_shape(_finite(weight.stored) if name.startswith(spare) else weight.stored, model)
         tensor = quantize.retyped(tensor, quantize.format_for(tensor, format))
         groups[single_file_name(name, model.family, named)].append(tensor)
     return [_stacked(name, parts) for name, parts in sorted(groups.items())]
+
+
+def _spare_layers(model: Model) -> tuple[str, ...]:
+    """The text layers that the family never runs. Other tools want them, and some fine-tunes have NaN in them."""
+    return tuple(
+        f"{role.name}.encoder.layers.{index}."
+        for role, shape in zip(model.family.text, model.architecture.text, strict=True)
+        for index in range(shape.layers + 1 - role.skip, shape.layers)
+        if not role.pooled
+    )
+
+
+def _finite(tensor: Stored) -> Stored:
+    def read() -> Bytes:
+        return np.nan_to_num(tensor.values(), posinf=0, neginf=0).reshape(-1).view(np.uint8)
+
+    return Stored(tensor.name, tensor.shape, "F32", read)
 
 
 def _in_ldm_shape(tensor: Stored, model: Model) -> Stored:

@@ -8,10 +8,10 @@ from math import prod
 
 from sdcli.kernels.weights import Stored
 from sdcli.models.architecture import read_unet
-from sdcli.models.errors import ModelError
+from sdcli.models.errors import ModelError, NotRun
 from sdcli.models.families import Family
 from sdcli.models.files.checkpoint import Checkpoint
-from sdcli.models.files.kinds import LORA, PART_TITLES, adapter_kind, foreign_kind
+from sdcli.models.files.kinds import LORA, PART_TITLES, adapter_kind, trained_family
 from sdcli.models.load import assemble, open_source
 from sdcli.models.settings import Settings
 
@@ -36,7 +36,8 @@ def summarize(source: str) -> Summary:
     checkpoint = open_source(source)
     if kind := adapter_kind(checkpoint):
         parts = {"lora" if kind == LORA else "embedding": _part(checkpoint.listed.values())}
-        return Summary(checkpoint.container, kind, _adapter_family(checkpoint), parts, None, None)
+        trained_for = _adapter_family(checkpoint) or trained_family(checkpoint.metadata)
+        return Summary(checkpoint.container, kind, trained_for, parts, None, None)
 
     parts = {network: _part(checkpoint.part(network).values()) for network in checkpoint.networks}
     try:
@@ -47,7 +48,7 @@ def summarize(source: str) -> Summary:
         with suppress(ModelError):
             family, _ = read_unet(checkpoint.part("unet"), source)
         lone = f"a {PART_TITLES[checkpoint.networks[0]]}" if len(parts) == 1 else "a checkpoint" if parts else None
-        kind = foreign_kind(checkpoint) or lone or "a file of other tensors"
+        kind = refusal.args[1] if isinstance(refusal, NotRun) else lone or "a file of other tensors"
         parts = parts or {"all": _part(checkpoint.listed.values())}
         return Summary(checkpoint.container, kind, family.name if family else None, parts, None, str(refusal))
     kind = "an inpainting model" if model.inpaints else "a model"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sdcli.models.errors import ModelError
+from sdcli.models.errors import ModelError, NotRun
 from sdcli.models.files.checkpoint import Checkpoint
 
 PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
@@ -22,6 +22,7 @@ _FOREIGN = {  # words in tensor names
     "an EDM model (CosXL)": ("\nedm_vpred.",),
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
 }
+_TRAINED_FOR = {"sd_v1": "sd1", "sd_v2": "sd2", "sdxl_base_v0-9": "sdxl", "sdxl_base_v1-0": "sdxl"}
 _FOREIGN_PIPELINES = {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"}
 
 # What a folder's configuration could change without changing a tensor's shape.
@@ -48,7 +49,12 @@ def adapter_kind(checkpoint: Checkpoint) -> str | None:
     return EMBEDDING if lone_matrix or _EMBEDDING.search(names) else None
 
 
-def foreign_kind(checkpoint: Checkpoint) -> str | None:
+def trained_family(metadata: Mapping[str, str]) -> str | None:
+    """As kohya's trainer records it in a LoRA."""
+    return _TRAINED_FOR.get(metadata.get("ss_base_model_version", "").removesuffix("_v"))
+
+
+def _foreign_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n" + "\n".join(checkpoint.listed)
     if "control_model." in names and "unet" not in checkpoint.networks:
         return "a ControlNet"
@@ -66,8 +72,8 @@ def require(checkpoint: Checkpoint, network: str) -> None:
     if kind := adapter_kind(checkpoint):
         use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
         raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
-    if kind := foreign_kind(checkpoint):
-        raise ModelError(f"{label} is {kind}, which sdcli does not run")
+    if kind := _foreign_kind(checkpoint):
+        raise NotRun(label, kind)
     if network not in (present := checkpoint.networks):
         if not present:
             raise ModelError(f"{label} has no {title}: it is not a Stable Diffusion model")

@@ -59,6 +59,14 @@ def test_a_converted_model_equals_quantizing_at_load_and_keeps_its_settings(cli)
     assert {tensor.name for tensor in gguf.GGUFReader("renamed.gguf").tensors} >= MARKERS.keys()
 
 
+@pytest.mark.parametrize(("layer", "status"), [(1, 1), (2, 0)])
+def test_nan_stops_a_conversion_only_in_a_layer_that_runs(cli, layer, status):
+    name = f"conditioner.embedders.0.transformer.text_model.encoder.layers.{layer}.mlp.fc1.weight"
+    source = save(Path("a.safetensors"), single_file_arrays("sdxl") | {name: np.full((256, 64), np.nan, np.float16)})
+    finished = cli("convert", source, "-o", "a.gguf", "--type", "q8_0")
+    assert (finished.status, "holds NaN" in finished.err) == (status, bool(status))
+
+
 def test_rows_that_do_not_fill_blocks_stay_f16():
     model, ragged = cases.small_model("sd1"), Stored.of("unet.to_k.weight", np.ones((64, 48), np.float32))
     model = replace(model, weights=replace(model.weights, named={**model.weights.named, ragged.name: Weight(ragged)}))
@@ -133,6 +141,7 @@ def test_inspect_what_is_no_whole_model(cli):
         ("a UNet", "sd1"): diffusers_arrays("unet"),
         ("a VAE", None): diffusers_arrays("vae"),
         ("a Flux model", None): dict.fromkeys(["double_blocks.0.a", "double_blocks.0.b"], np.ones(1)),
+        ("a depth model", None): diffusers_arrays("unet") | {"conv_in.weight": np.ones((64, 5, 3, 3))},
     }
     for number, (identity, arrays) in enumerate(expected.items()):
         report = cli("inspect", save(Path(str(number)), arrays), "--json").json
