@@ -9,6 +9,7 @@ from sdcli.kernels.weights import Weight
 from sdcli.models.architecture import Architecture, read_clip, read_unet, read_vae
 from sdcli.models.errors import ModelError
 from sdcli.models.evidence import settle
+from sdcli.models.families import SDXL
 from sdcli.models.files import quantize
 from sdcli.models.files.checkpoint import NETWORKS, Checkpoint, open_checkpoint
 from sdcli.models.files.kinds import require, require_config
@@ -90,6 +91,9 @@ def _read_architecture(origins: dict[str, Checkpoint]) -> Architecture:
     key = "num_attention_heads" if config.get("num_attention_heads") else "attention_head_dim"  # both count heads
     require_config(unet, "unet", {key: heads if isinstance(config.get(key), list) or len(set(heads)) > 1 else heads[0]})
 
+    require(text, "text")
+    if unet is not text and ("text2" in text.networks) != (family is SDXL):
+        raise ModelError(f"the UNet of {unet.label} is for {family.title}, and {text.label} is of another family")
     encoders = []
     for role in family.text:
         require(text, role.name)

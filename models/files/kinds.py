@@ -10,6 +10,7 @@ from sdcli.models.files.checkpoint import Checkpoint
 PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
 LORA, EMBEDDING = "a LoRA", "a textual inversion embedding"
 
+_TAESD = "a TAESD autoencoder"
 _LORA = re.compile(
     r"\blora_(?:down|up|A|B)\b|lora(?:_linear_layer)?\.(?:down|up)\.|\b(?:hada|lokr)_w1|\.diff(?:_b)?$", re.MULTILINE
 )
@@ -18,7 +19,7 @@ _FOREIGN = {  # words in tensor names
     "a Flux model": ("double_blocks.", "single_transformer_blocks."),
     "an SD3 model": ("joint_blocks.", "pos_embed.proj."),
     "a ControlNet": ("\ninput_hint_block.", "\ncontrolnet_cond_embedding."),
-    "a TAESD autoencoder": ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
+    _TAESD: ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
     "an EDM model (CosXL)": ("\nedm_vpred.",),
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
 }
@@ -72,7 +73,10 @@ def require(checkpoint: Checkpoint, network: str) -> None:
     if kind := adapter_kind(checkpoint):
         use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
         raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
-    if kind := _foreign_kind(checkpoint):
+    if (kind := _foreign_kind(checkpoint)) == _TAESD and "unet" in checkpoint.networks:
+        if network == "vae":
+            raise ModelError(f"{label} has {kind}, which sdcli does not run: give a full VAE to --vae")
+    elif kind:
         raise NotRun(label, kind)
     if network not in (present := checkpoint.networks):
         if not present:

@@ -169,6 +169,11 @@ REFUSED = {
     "vae": (lambda arrays: only(arrays, VAE), "has no UNet, only a VAE: give it to --vae"),
     "unet": (lambda arrays: only(arrays, UNET), "has no text encoder, only a UNet: give it to --diffusion-model"),
     "no-vae": (lambda arrays: without(arrays, VAE), "has no VAE.*add one with --vae"),
+    "taesd": (lambda _: {"decoder.layers.3.conv.0.weight": ONE}, "is a TAESD autoencoder"),
+    "taesd-inside": (
+        lambda arrays: without(arrays, VAE) | {VAE + "decoder.layers.3.conv.0.weight": ONE},
+        "has a TAESD autoencoder.*--vae",
+    ),
     "other": (lambda _: {"a": ONE, "b": ONE}, "not a Stable Diffusion model"),
     "flux": (lambda _: {"double_blocks.0.img_attn.qkv.weight": ONE, "b": ONE}, "is a Flux model"),
     "sd3": (lambda _: {UNET + "joint_blocks.0.x_block.attn.qkv.weight": ONE}, "is an SD3 model"),
@@ -207,6 +212,9 @@ def test_a_configuration_that_we_would_not_follow_is_refused(tmp_path, file, con
 
 
 def test_a_unet_of_another_family_is_refused():
+    for whole, unet, title in [("seeded:sdxl", "seeded:sd1", "SD 1.x"), ("demo", "seeded:sdxl", "SDXL")]:
+        with pytest.raises(ModelError, match=f"is for {title}, and {whole} is of another family"):
+            load_model(whole, diffusion_model=unet)
     with pytest.raises(ModelError, match=r"takes text 1024 wide \(SD 2.x\).* gives 64"):
         load_model("demo", diffusion_model="seeded:sd2")
 
