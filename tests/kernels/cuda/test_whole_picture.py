@@ -8,7 +8,7 @@ from sdcli.kernels import devices
 
 def test_a_tiny_picture(cuda, monkeypatch):
     monkeypatch.setattr(devices, "open_cuda", lambda *_: cuda)
-    request = sdcli.Request("a fox on a blue background", width=64, height=64, steps=2, seed=1)
+    request = sdcli.Request(prompt="a fox on a blue background", width=64, height=64, steps=2, seed=1)
     want, got = (
         np.asarray(sdcli.load("demo", device=device).generate(request).pictures[0].image, float)
         for device in ("cpu", "cuda")
