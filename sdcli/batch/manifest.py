@@ -86,11 +86,20 @@ class Manifest:
                 path.unlink(missing_ok=True)  # or the entry below would vouch for the old picture
             elif os.path.lexists(path):
                 raise NameTaken(path)
+            self._append(_line(entry))
+        return path
+
+    def _append(self, line: bytes) -> None:
+        self._path.touch()
+        length = self._path.stat().st_size
+        try:
             with self._path.open("ab") as manifest:
-                manifest.write(_line(entry))
+                manifest.write(line)
                 manifest.flush()
                 os.fsync(manifest.fileno())
-        return path
+        except OSError:
+            os.truncate(self._path, length)  # or the next entry would join a line that a full disk cut off
+            raise
 
 
 def _line(entry: dict[str, Any]) -> bytes:

@@ -113,9 +113,12 @@ def _make(
         announce(f"{path}  seed {seed}")
 
     with Writer() as writer, ProgressBar() as progress:
-        for picture in engine.stream(request, report, progress):
+        for index, picture in enumerate(engine.stream(request, report, progress)):
             encoder = partial(picture.encode, destination.extension, metadata=not output.no_metadata)
             writer.submit(encoder, partial(store, picture.seed))
+            if index == 0 and earlier.sources:
+                for difference in earlier.differences(picture.record()):
+                    notice(difference)
             if output.grid:
                 sheet = sheet or ContactSheet(request.batch_count, *picture.image.size)
                 sheet.add(picture.image)
@@ -123,9 +126,6 @@ def _make(
         beside = Destination(output.output, several=True, label="-grid")
         files["grid"] = str(beside.write(encode(sheet.image, beside.extension, None)))
         announce(files["grid"])
-    if earlier.sources:
-        for difference in earlier.differences(picture.record()):
-            notice(difference)
     return files
 
 

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import resource
 import shutil
 import socket
 import subprocess
@@ -228,6 +229,21 @@ main(sys.argv[1:])
     assert cli(*BATCH, "--json").json["skipped"] == (2 if call == "unlink" else 1)
     assert_each_done_once(3)
     assert [entry["seed"] for entry in manifest()[:2]] == seeds
+
+
+def test_full_disk_leaves_no_half_entry():
+    write_jobs({}, {}, {})
+    first, second, third = expand(read_jobs("jobs.jsonl", {}), [[]] * 3, run="", salt="", extension=".png")
+    folder, limits = Manifest(Path("out")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder.store(first, b"", 0)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("out/manifest.jsonl") + 20, limits[1]))
+    try:
+        with pytest.raises(FileError, match="too large"):
+            folder.store(second, b"", 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    folder.store(third, b"", 0)
+    assert Manifest(Path("out")).missing([first, second, third]) == [second]
 
 
 def test_actors_for_a_cluster():
