@@ -120,7 +120,8 @@ class MakesFolder:
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_a_pickle_runs_no_code(tmp_path, protocol):
     call = MakesFolder(tmp_path / "made")
-    assert not open_file(zipped_pickle(tmp_path, pickle.dumps({"callback": call, "state_dict": {}}, protocol))).tensors
+    trainer = {"callback": call, "settings": [bytearray(2), {1, 2}, frozenset(), 1j, range(3)], "state_dict": {}}
+    assert not open_file(zipped_pickle(tmp_path, pickle.dumps(trainer, protocol))).tensors
     for needed in ({"state_dict": {"conv.weight": call}}, {"state_dict": call}, call):
         with pytest.raises(ModelError, match=r"mkdir.* runs no code"):
             open_file(zipped_pickle(tmp_path, pickle.dumps(needed, protocol)))
