@@ -110,7 +110,7 @@ def read(text: str) -> tuple[Record, list[str]] | None:
         "negative_prompt": "\n".join(lines[divide:]).removeprefix(_NEGATIVE).strip(),
     }
     sources = tuple(_take_sources(pairs))
-    pairs.pop("Version", None)
+    is_ours = pairs.pop("Version", "").startswith("sdcli")
     unhonoured = []
     for key, value in pairs.items():
         try:
@@ -118,6 +118,8 @@ def read(text: str) -> tuple[Record, list[str]] | None:
         except (KeyError, ValueError, RequestError):
             if (key, value) not in _AS_WE_DO:
                 unhonoured.append(f"{key}: {value[:60]}")
+    if settings.get("sampler", "").endswith("sde") and not is_ours:
+        unhonoured.append(f"the Brownian noise of {SAMPLERS[settings['sampler']].label}")
     if settings.get("hires") and "strength" in settings:
         settings["hires_denoising_strength"] = settings.pop("strength")
     return Record(settings, sources), unhonoured

@@ -110,6 +110,7 @@ def test_webuis_settings_that_cannot_be_honoured_are_listed():
         "ENSD: 31337",
         "Hires upscaler: R-ESRGAN 4x+",
         "ADetailer prompt: a, Seed: 9",
+        "the Brownian noise of DPM++ SDE",
     ]
 
 
