@@ -1,21 +1,28 @@
 """Results go to standard output; notices and progress to standard error."""
 
 import json
+import re
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
+from sdcli.pictures.parameters import CONTROL_CODES
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_UNSAFE = ("Cc", "Zl", "Zp")  # control codes and line separators
+_HALF_CHARACTERS = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a path's bytes
 
 
 def printable(text: str) -> str:
     """Text from a prompt, a file or a file's name, with what could steer the terminal spelled out."""
-    return "".join(ascii(c)[1:-1] if c != "\n" and unicodedata.category(c) in _UNSAFE else c for c in text)
+    data = _HALF_CHARACTERS.sub(_spelled, text).encode(errors="surrogateescape")  # as the terminal will get it
+    return CONTROL_CODES.sub(_spelled, data.decode(errors="surrogateescape"))
+
+
+def _spelled(character: re.Match[str]) -> str:
+    return ascii(character[0])[1:-1]
 
 
 def result(text: str) -> None:

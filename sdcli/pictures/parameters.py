@@ -15,7 +15,7 @@ from sdcli.sampling.names import SAMPLERS, SCHEDULERS, sampler_named, scheduler_
 _NEGATIVE = "Negative prompt:"
 _SINGLE_FILES = {"model": "Model", "diffusion_model": "Diffusion model", "vae": "VAE"}
 _LISTED_FILES = {"lora": "Lora hashes", "embedding": "TI hashes"}
-_CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _PAIR = re.compile(r'\s*+(\w[\w \-/]*+):\s*+("(?:\\.|[^\\"])*+"|[^,]*+)(?:,|$)')
 
 
@@ -27,11 +27,11 @@ def write(record: Record) -> str:
 
 def _defused(prompt: str) -> str:
     """Readers look for these two labels. A space before the colon hides them, and leaves the tokens as they are."""
-    return re.sub("(Negative prompt|Steps):", r"\1 :", _CONTROL_CODES.sub(" ", prompt))
+    return re.sub("(Negative prompt|Steps):", r"\1 :", CONTROL_CODES.sub(" ", prompt))
 
 
 def _quoted(value: object) -> str:
-    text = str(value).removesuffix(".0") if isinstance(value, float) else _CONTROL_CODES.sub(" ", str(value))
+    text = str(value).removesuffix(".0") if isinstance(value, float) else CONTROL_CODES.sub(" ", str(value))
     return json.dumps(text, ensure_ascii=False) if re.search('[,:\n"]', text) else text
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, PngImagePlugin
 
+from sdcli.commands.console import printable
 from sdcli.kernels import devices
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.pictures.formats import read_texts
@@ -169,6 +170,15 @@ def test_model_options_reach_the_loader(cli):
     assert all(
         f"{key}," in read_texts(Path("c.png"))[0] for key in ("Model: whole", "Diffusion model: unet", "VAE: whole")
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [("猫\n\x1b", "猫\n\\x1b"), ("\ud800", r"\ud800"), ("\udcc2\udc9b", r"\x9b"), ("caf\udce9", "caf\udce9")],
+    ids=["escape", "half-a-character", "escape-as-bytes", "latin-1-path"],
+)
+def test_text_stays_text_on_the_terminal(text, shown):
+    assert printable(text) == shown
 
 
 def test_any_text_under_an_ascii_locale():
