@@ -1,13 +1,14 @@
 """From the tensors that a LoRA file holds for one layer to patches of that layer's weight."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isfinite, prod
 
 import numpy as np
 
-from sdcli.kernels.weights import Floats, Hadamard, Kronecker, LowRank, Patch, Rescale, Weight
+from sdcli.kernels.weights import Factor, Floats, Hadamard, Kronecker, LowRank, Patch, Rescale, Weight
 
-Factors = Mapping[str, Floats]  # by LyCORIS's names: "lora_up", "hada_w1_a", "lokr_w2"
+Factors = Mapping[str, Factor]  # by LyCORIS's names: "lora_up", "hada_w1_a", "lokr_w2"
 
 _FACTORS = {
     "lora": {"lora_up", "lora_down", "lora_mid"},
@@ -33,60 +34,62 @@ def patches_for(weight: Weight, factors: Factors, strength: float) -> tuple[Patc
             change = _change(factors, size, strength)
             return (change,) if strength else ()
         by_column = "dora_scale" in factors and magnitudes.ndim > 1 and len(magnitudes) == 1
-        return _dora(weight, _change(factors, size, 1), magnitudes.reshape(-1), by_column, strength)
+        return _dora(weight, _change(factors, size, 1), magnitudes.astype(np.float32).reshape(-1), by_column, strength)
     except (LookupError, ValueError):  # a factor is missing, or NumPy cannot combine the shapes
         raise Misfit from None
 
 
 def _change(factors: Factors, size: tuple[int, int], strength: float) -> Patch:
-    def scale(rank: int) -> np.float32:
-        alpha = factors["alpha"].item() if "alpha" in factors else 0
+    def scale(rank: int) -> float:
+        alpha = float(factors["alpha"].item()) if "alpha" in factors else 0
         if not isfinite(alpha):
             raise Misfit
-        return np.float32(strength * (alpha / rank if alpha and rank else 1))
+        return strength * (alpha / rank if alpha and rank else 1)
 
     def pair(name: str) -> LowRank:
         core = factors.get(name.replace("_w", "_t"))
         up = factors[f"{name}_a"]
         return _low_rank(up if core is None else up.T, core, factors[f"{name}_b"], size)
 
-    def whole(name: str) -> tuple[Floats, int]:
+    def whole(name: str) -> tuple[Factor, int]:
         """One side of a Kronecker product, with its rank if the file splits it."""
         if name in factors:
             return _matrix(factors[name]), 0
         split = pair(name)
-        return split.up @ split.down, len(split.down)
+        return split.change(), len(split.down)
 
     match next((kind for kind, roles in _FACTORS.items() if factors.keys() <= roles | _EXTRAS), None):
         case "lora":
             change = _low_rank(factors["lora_up"], factors.get("lora_mid"), factors["lora_down"], size)
             _require_size(size, (len(change.up), change.down.shape[1]))
-            return LowRank(change.up * scale(len(change.down)), change.down)
+            return replace(change, scale=scale(len(change.down)))
         case "hada":
             first, second = pair("hada_w1"), pair("hada_w2")
             _require_size(size, *((len(half.up), half.down.shape[1]) for half in (first, second)))
-            return Hadamard(LowRank(first.up * scale(len(first.down)), first.down), second)
+            return Hadamard(replace(first, scale=scale(len(first.down))), second)
         case "lokr":
             (outer, outer_rank), (inner, inner_rank) = whole("lokr_w1"), whole("lokr_w2")
             _require_size(size, (len(outer) * len(inner), outer.shape[1] * inner.shape[1]))
-            return Kronecker(outer * scale(inner_rank or outer_rank), inner)
+            return Kronecker(outer, inner, scale(inner_rank or outer_rank))
         case "diff":
             _require_size(size, _matrix(factors["diff"]).shape)
-            return Kronecker(np.full((1, 1), strength, np.float32), _matrix(factors["diff"]))
+            return Kronecker(np.ones((1, 1), np.float32), _matrix(factors["diff"]), strength)
     raise Misfit
 
 
-def _matrix(tensor: Floats) -> Floats:
+def _matrix(tensor: Factor) -> Factor:
     return tensor.reshape(tensor.shape[0], -1)
 
 
-def _low_rank(up: Floats, core: Floats | None, down: Floats, at_most: tuple[int, int]) -> LowRank:
+def _low_rank(up: Factor, core: Factor | None, down: Factor, at_most: tuple[int, int]) -> LowRank:
     """A Tucker core [rank, rank, height, width] gives a convolution its window. It is folded into `down`."""
     up, down = _matrix(up), _matrix(down)
     rank, window = (len(down), 1) if core is None else (core.shape[0], prod(core.shape[2:]))
     if up.shape[1] != rank or rank > _MAX_RANK or len(up) > at_most[0] or down.shape[1] * window > at_most[1]:
         raise Misfit
-    return LowRank(up, down if core is None else _matrix(np.einsum("abhw,bi->aihw", core, down, optimize=True)))
+    if core is not None:
+        down = _matrix(np.einsum("abhw,bi->aihw", core.astype(np.float32), down.astype(np.float32), optimize=True))
+    return LowRank(up, down)
 
 
 def _require_size(wanted: tuple[int, int], *sizes: tuple[int, ...]) -> None:
@@ -100,7 +103,7 @@ def _dora(weight: Weight, change: Patch, magnitudes: Floats, by_column: bool, st
     Blended with W at strength s, that is s g ((1 + (1 - s) / (s g)) W + D), which patches can say for any kind of D.
     """
     rows, channels = weight.shape[:2]
-    merged = change.apply(_matrix(weight.values())).reshape(rows, channels, -1)
+    merged = change.apply(weight.values().reshape(rows, -1)).reshape(rows, channels, -1)
     lengths = np.sqrt(np.einsum("rcw,rcw->c" if by_column else "rcw,rcw->r", merged, merged))
     if magnitudes.shape != lengths.shape:
         raise Misfit

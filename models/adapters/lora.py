@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
-from sdcli.kernels.weights import Floats, Stored, Weight
+from sdcli.kernels.weights import Factor, Floats, Stored, Weight
 from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
 from sdcli.models.errors import ModelError
+from sdcli.models.families import FAMILIES
 from sdcli.models.files.containers import open_file
+from sdcli.models.files.kinds import trained_family
 from sdcli.models.files.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
@@ -28,6 +30,7 @@ _ENDINGS = {
     **{f".lora_linear_layer.{side}.weight": f"lora_{side}" for side in ("up", "down")},
     **{f".lora_A{adapter}.weight": "lora_down" for adapter in ("", ".default")},
     **{f".lora_B{adapter}.weight": "lora_up" for adapter in ("", ".default")},
+    ".lora_magnitude_vector.default.weight": "lora_magnitude_vector",
     ".w_norm": "diff",
 }
 _BIAS_ENDINGS = (".diff_b", ".b_norm")
@@ -40,6 +43,7 @@ _TEXT_LAYER = re.compile(
     r"(?P<network>text2?)_(?:encoder_layers_(?P<index>\d\d?)_(?:self_attn_(?:[qkv]|out)_proj|mlp_fc[12]|layer_norm[12])"
     r"|final_layer_norm|text_projection)\.\w+"
 )
+_SHOWS_FAMILY = re.compile(r"\.attn2\.to_[kv]\.|^text2\.")
 
 
 @dataclass(frozen=True)
@@ -110,8 +114,8 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
         strength = lora.unet_strength if network_of(name) == "unet" else lora.text_strength
         try:
             factors = {role: _values(tensor) for role, tensor in layers[name].items()}
-            if peft and "alpha" not in factors and "lora_down" in factors:
-                factors["alpha"] = _peft_alpha(peft, name, len(factors["lora_down"]))
+            if peft and "alpha" not in factors and (down := layers[name].get("lora_down")) and down.shape:
+                factors["alpha"] = _peft_alpha(peft, name, down.shape[0])
             return replace(named[name], patches=named[name].patches + patches_for(named[name], factors, strength))
         except Misfit:
             return None
@@ -119,17 +123,24 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
     with ThreadPoolExecutor(_THREADS) as pool:
         patched = dict(zip(layers, pool.map(patch, layers), strict=True))
     strays += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
+
+    misfit, count = f"{lora.path} does not fit {model.name} ({model.family.title})", len(contents.tensors)
+    family = FAMILIES[trained_family(contents.metadata) or model.family.name]
     if strays:
-        trained_for = contents.metadata.get("ss_base_model_version")
-        hint = f"It was trained for {trained_for:.40}" if trained_for else "It may be made for another family"
+        hint = "It may be made for another family" if family is model.family else f"It was trained for {family.title}"
         raise ModelError(
-            f"{lora.path} does not fit {model.name} ({model.family.title}): {len(strays)} of its "
-            f"{len(contents.tensors)} tensors match no layer, such as {min(strays)}. {hint}"
+            f"{misfit}: {len(strays)} of its {count} tensors match no layer, such as {min(strays)}. {hint}"
         )
+    # Families share many shapes. The metadata counts only where none tells them apart, as it is wrong at times.
+    if family is not model.family and not any(map(_SHOWS_FAMILY.search, layers)):
+        raise ModelError(f"{misfit}: its {count} tensors were trained for {family.title}")
     return {name: weight for name, weight in patched.items() if weight}
 
 
-def _values(tensor: Stored) -> Floats:
+def _values(tensor: Stored) -> Factor:
+    """A view of the file where its type allows."""
+    if tensor.format == "F16":
+        return tensor.read().view(np.float16).reshape(tensor.shape)
     if tensor.format in ("I64", "I32"):  # some trainers save alpha as an integer
         return tensor.read().view(f"<i{int(tensor.format[1:]) // 8}").astype(np.float32).reshape(tensor.shape)
     if tensor.format not in BLOCKS:

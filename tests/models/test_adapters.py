@@ -25,7 +25,9 @@ STRENGTH = 0.7
 
 
 def factors(**shapes):
-    return {role: 0.3 * normal(seed, *shape) for seed, (role, shape) in enumerate(shapes.items())}
+    """Values that fp16 holds exactly."""
+    drawn = (0.3 * normal(seed, *shape) for seed, shape in enumerate(shapes.values()))
+    return {role: array.astype(np.float16).astype(np.float32) for role, array in zip(shapes, drawn, strict=True)}
 
 
 def apply(folder, arrays, model=MODEL, metadata=None, strengths=(STRENGTH, STRENGTH)):
@@ -102,9 +104,18 @@ def change_of(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_kind(tmp_path, kind):
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_kind(tmp_path, kind, dtype):
     name, tensors, _ = KINDS[kind]
-    assert_weight(apply(tmp_path, kohya(name, tensors | ALPHA)), name, base(name) + STRENGTH * change_of(kind))
+    arrays = {role: array.astype(dtype) for role, array in tensors.items()}
+    assert_weight(apply(tmp_path, kohya(name, arrays | ALPHA)), name, base(name) + STRENGTH * change_of(kind))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_factors_stay_views_of_the_file(tmp_path, dtype):
+    model = apply(tmp_path, kohya(LINEAR, {"lora_up": UP.astype(dtype), "lora_down": DOWN.astype(dtype)}))
+    (patch,) = model.weights.named[LINEAR].patches
+    assert [(factor.dtype, factor.flags.writeable) for factor in (patch.up, patch.down)] == [(dtype, False)] * 2
 
 
 @pytest.mark.parametrize("kind", ["lora", "locon", "loha", "lokr-split"])
@@ -149,6 +160,21 @@ def test_peft_keeps_alpha_in_the_metadata(tmp_path, config, scale):
     arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": DOWN}
     model = apply(tmp_path, arrays, metadata={"lora_adapter_metadata": json.dumps(config)})
     assert_weight(model, LINEAR, base(LINEAR) + STRENGTH * scale * UP @ DOWN)
+
+
+@pytest.mark.parametrize("ending", ["", ".weight", ".default.weight"])
+def test_peft_s_dora(tmp_path, ending):
+    arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": DOWN}
+    arrays[f"{DOTTED}.lora_magnitude_vector{ending}"] = np.full(128, 2, np.float16)
+    merged = base(LINEAR) + UP @ DOWN
+    expected = 2 * merged / np.linalg.norm(merged, axis=1, keepdims=True)
+    assert_weight(apply(tmp_path, arrays, strengths=(1, 1)), LINEAR, expected)
+
+
+def test_a_peft_factor_that_is_one_number_is_refused(tmp_path):
+    arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": np.float32(1)}
+    with pytest.raises(ModelError, match="2 of its 2 tensors"):
+        apply(tmp_path, arrays, metadata={"lora_adapter_metadata": '{"lora_alpha": 1}'})
 
 
 def test_text_encoders_have_their_own_strength(tmp_path):
@@ -200,6 +226,14 @@ BAD_LORAS = {
 def test_a_lora_that_does_not_fit_is_refused_with_the_count(tmp_path, arrays, message):
     with pytest.raises(ModelError, match=message):
         apply(tmp_path, arrays)
+
+
+def test_the_trainer_s_word_counts_where_shapes_do_not_show_the_family(tmp_path):
+    metadata = {"ss_base_model_version": "sd_v2_v"}
+    with pytest.raises(ModelError, match=r"its 2 tensors were trained for SD 2.x"):
+        apply(tmp_path, GOOD, metadata=metadata)
+    model = apply(tmp_path, kohya(LINEAR, KINDS["lora"][1] | ALPHA), metadata=metadata)
+    assert_weight(model, LINEAR, base(LINEAR) + STRENGTH * change_of("lora"))
 
 
 VECTORS = normal(4, 2, 64)
