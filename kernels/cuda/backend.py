@@ -141,7 +141,7 @@ class CudaBackend(Planning):
         if takes_turns:
             weights = lay_out(plan.resident, base)
             base += total_bytes(plan.resident)
-            move_in = partial(install, self._device, weights, base)
+            move_in = partial(install, self._device, weights, base) if weights else None
         addresses: dict[Block, int] = {recipe: weights[recipe] for recipe in plan.resident}
         addresses |= {recipe: self._host_weights.addresses[recipe] for recipe in plan.streamed}
         addresses |= {block: base + offset for block, offset in plan.offsets.items()}

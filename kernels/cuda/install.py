@@ -11,7 +11,7 @@ from sdcli.kernels.backend import Progress
 from sdcli.kernels.cuda.device import Action, Device
 from sdcli.kernels.cuda.structs import encode
 from sdcli.kernels.planner.card import KIB, MIB
-from sdcli.kernels.planner.launch import Address, Buffer, Kernel
+from sdcli.kernels.planner.launch import Address, Buffer, Kernel, ceil_div
 from sdcli.kernels.planner.recipes import COLUMN_SUMS, Matrix, Recipe
 from sdcli.kernels.weights import Bytes
 
@@ -27,8 +27,10 @@ def kernels_to_install(recipes: Iterable[Recipe]) -> set[Kernel]:
 
 
 def install(device: Device, addresses: Mapping[Recipe, int], staging: int, progress: Progress | None = None) -> None:
+    total = sum(recipe.nbytes for recipe in addresses)
+
     def steps() -> Iterator[Upload | Action]:
-        total, done = sum(recipe.nbytes for recipe in addresses), 0
+        done = 0
         for recipe, address in addresses.items():
             yield address, recipe.head().view("u1")
             if isinstance(recipe, Matrix):
@@ -42,17 +44,18 @@ def install(device: Device, addresses: Mapping[Recipe, int], staging: int, progr
             if progress:
                 progress("loading", done, total)
 
-    pinned = device.allocate(PIECE * PIECES, on_host=True)
+    pieces = min(PIECES, ceil_div(total, PIECE))
+    pinned = device.allocate(pieces * PIECE, on_host=True)
     try:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, PIECES)) as pool:
-            _run_in_order(device, steps(), pool, pinned)
+            _run_in_order(device, steps(), pool, range(pinned, pinned + pieces * PIECE, PIECE))
     finally:
         device.free(pinned, on_host=True)  # also waits: products read their weights without waiting for other kernels
 
 
-def _run_in_order(device: Device, steps: Iterable[Upload | Action], pool: ThreadPoolExecutor, pinned: int) -> None:
+def _run_in_order(device: Device, steps: Iterable[Upload | Action], pool: ThreadPoolExecutor, pieces: range) -> None:
     """One thread cannot read the page cache as fast as the bus takes it, so several fill pinned pieces ahead."""
-    free: deque[tuple[int, Action | None]] = deque((pinned + PIECE * i, None) for i in range(PIECES))
+    free: deque[tuple[int, Action | None]] = deque((piece, None) for piece in pieces)
     queued = deque[Action]()
 
     def fill(piece: int, data: Bytes, await_last_use: Action | None) -> None:
