@@ -80,18 +80,26 @@ class Kronecker:
         return matrix + np.kron(outer, self.inner).astype(np.float32, copy=False)
 
 
-@dataclass(frozen=True, eq=False)
-class Rescale:
-    """Multiplies each row and each column by its own factor."""
+Change = LowRank | Hadamard | Kronecker
 
-    rows: Floats
-    columns: Floats
+
+@dataclass(frozen=True, eq=False)
+class Decomposed:
+    """DoRA: makes a change, gives each row or input channel a learned length, and blends that with what was there."""
+
+    change: Change
+    lengths: Floats
+    by_channel: bool
+    strength: float
 
     def apply(self, matrix: Floats) -> Floats:
-        return matrix * self.rows[:, None] * self.columns
+        changed = self.change.apply(matrix).reshape(len(matrix), len(self.lengths) if self.by_channel else 1, -1)
+        lengths = np.sqrt(np.square(changed).sum((0, 2) if self.by_channel else (1, 2), keepdims=True))
+        changed *= self.lengths.reshape(lengths.shape) / np.maximum(lengths, 1e-12)
+        return matrix + np.float32(self.strength) * (changed.reshape(matrix.shape) - matrix)
 
 
-Patch = LowRank | Hadamard | Kronecker | Rescale
+Patch = Change | Decomposed
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ Upload = tuple[int, Bytes]
 
 
 def kernels_to_install(recipes: Iterable[Recipe]) -> set[Kernel]:
-    return {part.kernel for recipe in recipes if isinstance(recipe, Matrix) for part in recipe.parts} | {COLUMN_SUMS}
+    parts = [part for recipe in recipes if isinstance(recipe, Matrix) for part in recipe.parts]
+    gains = {launch.kernel for part in parts for launch in part.finding_gains(Address(EVERYWHERE))}
+    return {COLUMN_SUMS, *gains, *(part.kernel for part in parts)}
 
 
 def install(device: Device, addresses: Mapping[Recipe, int], staging: int, progress: Progress | None = None) -> None:

@@ -29,10 +29,10 @@ class Costs(NamedTuple):
 
 
 # Fitted on an H200 to each layer's time within SD1.5, SDXL and the VAE, under the choices that come near to winning.
-HOPPER = Costs(4100, 0.868, 1.08, 2.09, 0, 0, 0.411, 2.32, 6.04, 486, 0.11, 0.0158, 0, 653)
+HOPPER = Costs(4100, 0.788, 1.39, 0, 0, 0.185, 1.2, 1.39, 9.59, 659, 0.0981, 0.0264, 0.0053, 295)
 PORTABLE = Costs(2580, 0.766, 1.92, 138, 399, 1.13, 3.23, 6.89, 1.73, 0, 0.111, 0.0437, 0.0298, 0)
 JOIN_SPLIT_US = 0.2
-THIN_PATCH, THIN_TAP = 150, 30  # instructions of a warp
+THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp
 
 
 def slowest(*times: float) -> float:

@@ -8,7 +8,7 @@ from sdcli.kernels.planner.launch import Address, Kernel, Launch, TensorMap, Vie
 from sdcli.kernels.planner.tiling import Choice, Problem
 
 JOIN_COLUMNS = 32
-THIN_BLOCKS = 6  # resident on a multiprocessor
+THIN_BLOCKS = 8  # resident on a multiprocessor
 
 
 def multiply(

@@ -58,10 +58,14 @@ class Part:
     steps: int
 
     @cached_property
+    def table(self) -> PatchTable:
+        return PatchTable(self.weight.patches)
+
+    @cached_property
     def offsets(self) -> list[int]:
         """Of the stored bytes, the codebook, the patches, and the end."""
-        stored, table = self.weight.stored, PatchTable(self.weight.patches)
-        sizes = [stored.nbytes + 64, codebook(stored.format).size, table.nbytes]  # a decoder may read past the end
+        stored = self.weight.stored
+        sizes = [stored.nbytes + 64, codebook(stored.format).size, self.table.nbytes]  # a decoder may read past the end
         return [0, *accumulate(round_up(size, ALIGNMENT) for size in sizes)]
 
     @property
@@ -72,12 +76,26 @@ class Part:
     def kernel(self) -> Kernel:
         return Kernel.of("pack.cu", "pack", "Pack", f"Format::{self.weight.stored.format}", self.is_plain)
 
+    def fields(self, payload: Address) -> dict[str, object]:
+        weight = self.weight
+        return dict(
+            data=payload, codebook=payload.plus(self.offsets[1]), patches=payload.plus(self.offsets[2]),
+            patch_count=len(self.table), scale=weight.scale, rows=weight.shape[0], channels=weight.shape[1],
+            window_height=self.window[0], window_width=self.window[1],
+        )  # fmt: skip
+
+    def finding_gains(self, payload: Address) -> Iterator[Launch]:
+        for index, by_channel in self.table.rescalings().items():
+            kernel = Kernel.of("pack.cu", "find_gains", "Pack", f"Format::{self.weight.stored.format}")
+            blocks = ceil_div(self.weight.shape[1], 8) if by_channel else self.weight.shape[0]
+            yield Launch(kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
+
     def payload(self) -> Iterator[tuple[int, Bytes]]:
         yield 0, self.weight.stored.read()
         if (book := codebook(self.weight.stored.format)).size:
             yield self.offsets[1], book
         if self.weight.patches:
-            yield self.offsets[2], PatchTable(self.weight.patches).data()
+            yield self.offsets[2], self.table.data()
 
 
 @dataclass(frozen=True)
@@ -175,12 +193,9 @@ class Matrix:
     def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
         launches = []
         for part, offset in zip(self.parts, self.payload_offsets, strict=False):
-            weight, at, is_shortcut = part.weight, payloads.plus(offset), part.first_step > 0
-            fields: dict[str, object] = dict(
-                data=at, codebook=at.plus(part.offsets[1]), patches=at.plus(part.offsets[2]),
-                patch_count=len(weight.patches), channel_scale=channel_scale, scale=weight.scale,
-                rows=weight.shape[0], channels=weight.shape[1], window_height=part.window[0],
-                window_width=part.window[1], out=out, columns=self.columns, weight_steps=self.steps,
+            is_shortcut = part.first_step > 0
+            fields = part.fields(payloads.plus(offset)) | dict(
+                channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
                 first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
                 gated=self.gated, doubles=self.doubles, vectors=8 * part.steps,
                 chunk_vectors=8 if is_shortcut else self.depth // 8, taps=1 if is_shortcut else self.taps,
@@ -193,8 +208,10 @@ class Matrix:
         """Where to upload the payloads, and what to run then."""
         body = at.plus(self.body_at)
         payloads, packed = (body, staging) if self.stays_quantized else (staging, body)
+        placed = zip(self.parts, self.payload_offsets, strict=False)
+        gains = [launch for part, offset in placed for launch in part.finding_gains(payloads.plus(offset))]
         if not self.layer_norm:
-            return payloads, [] if self.stays_quantized else self.packing(payloads, packed, None)
+            return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed, None)
 
         def sum_columns(into: Address) -> Launch:
             fields: dict[str, object] = dict(weights=packed, out=into, columns=self.columns, weight_steps=self.steps)
@@ -204,7 +221,7 @@ class Matrix:
         scale = at.plus(self.norm_at)
         shift = scale.plus(NormVectors(self.layer_norm).nbytes // 2)
         return payloads, [
-            *self.packing(payloads, packed, shift), sum_columns(at),
+            *gains, *self.packing(payloads, packed, shift), sum_columns(at),
             *self.packing(payloads, packed, scale), sum_columns(at.plus(self.sums_at)),
         ]  # fmt: skip
 

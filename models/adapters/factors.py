@@ -6,7 +6,7 @@ from math import isfinite, prod
 
 import numpy as np
 
-from sdcli.kernels.weights import Factor, Floats, Hadamard, Kronecker, LowRank, Patch, Rescale, Weight
+from sdcli.kernels.weights import Change, Decomposed, Factor, Hadamard, Kronecker, LowRank, Patch, Weight
 
 Factors = Mapping[str, Factor]  # by LyCORIS's names: "lora_up", "hada_w1_a", "lokr_w2"
 
@@ -34,12 +34,14 @@ def patches_for(weight: Weight, factors: Factors, strength: float) -> tuple[Patc
             change = _change(factors, size, strength)
             return (change,) if strength else ()
         by_column = "dora_scale" in factors and magnitudes.ndim > 1 and len(magnitudes) == 1
-        return _dora(weight, _change(factors, size, 1), magnitudes.astype(np.float32).reshape(-1), by_column, strength)
+        if magnitudes.size != weight.shape[by_column]:
+            raise Misfit
+        return (Decomposed(_change(factors, size, 1), magnitudes.astype(np.float32).reshape(-1), by_column, strength),)
     except (LookupError, ValueError):  # a factor is missing, or NumPy cannot combine the shapes
         raise Misfit from None
 
 
-def _change(factors: Factors, size: tuple[int, int], strength: float) -> Patch:
+def _change(factors: Factors, size: tuple[int, int], strength: float) -> Change:
     def scale(rank: int) -> float:
         alpha = float(factors["alpha"].item()) if "alpha" in factors else 0
         if not isfinite(alpha):
@@ -95,24 +97,3 @@ def _low_rank(up: Factor, core: Factor | None, down: Factor, at_most: tuple[int,
 def _require_size(wanted: tuple[int, int], *sizes: tuple[int, ...]) -> None:
     if any(size != wanted for size in sizes):
         raise Misfit
-
-
-def _dora(weight: Weight, change: Patch, magnitudes: Floats, by_column: bool, strength: float) -> tuple[Patch, ...]:
-    """DoRA gives each row, or each input channel, of W + D a learned length: g (W + D), for a vector of gains g.
-
-    Blended with W at strength s, that is s g ((1 + (1 - s) / (s g)) W + D), which patches can say for any kind of D.
-    """
-    rows, channels = weight.shape[:2]
-    merged = change.apply(weight.values().reshape(rows, -1)).reshape(rows, channels, -1)
-    lengths = np.sqrt(np.einsum("rcw,rcw->c" if by_column else "rcw,rcw->r", merged, merged))
-    if magnitudes.shape != lengths.shape:
-        raise Misfit
-    gains = strength * magnitudes / np.maximum(lengths, 1e-12)
-    gains[np.abs(gains) < 1e-12] = 1e-12
-
-    def rescale(factors: Floats) -> Rescale:
-        if by_column:
-            return Rescale(np.ones(rows, np.float32), np.repeat(factors, merged.shape[2]))
-        return Rescale(factors, np.ones(merged[0].size, np.float32))
-
-    return (change, rescale(gains)) if strength == 1 else (rescale(1 + (1 - strength) / gains), change, rescale(gains))

@@ -21,7 +21,7 @@ from sdcli.models.files.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
 _PEFT_METADATA = "lora_adapter_metadata"
-_THREADS = 8  # a DoRA holds three copies of a layer in each
+_THREADS = 8  # for files whose factors must be converted, such as BF16
 
 # Each writer's ending of a tensor's name, and the role that it means.
 _ENDINGS = {

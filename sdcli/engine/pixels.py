@@ -5,6 +5,8 @@ from PIL import Image
 
 from sdcli.kernels.weights import Floats
 
+_ROWS = 16  # at a time: the pages of a second picture in floats cost more than the arithmetic
+
 
 def _padded(image: Image.Image, canvas: tuple[int, int]) -> Floats:
     values = np.atleast_3d(np.asarray(image, np.float32))
@@ -26,9 +28,12 @@ def latent_mask(mask: Floats) -> Floats:
 
 
 def to_image(values: Floats, size: tuple[int, int]) -> Image.Image:
-    levels = values[0, : size[1], : size[0]] * np.float32(127.5)
-    levels += np.float32(128)  # 127.5, and a half that turns truncation into rounding
-    return Image.fromarray(levels.clip(0, 255, out=levels).astype(np.uint8))
+    pixels = np.empty((size[1], size[0], 3), np.uint8)
+    for top in range(0, size[1], _ROWS):
+        levels = values[0, top : min(top + _ROWS, size[1]), : size[0]] * np.float32(127.5)
+        levels += np.float32(128)  # 127.5, and a half that turns truncation into rounding
+        pixels[top : top + _ROWS] = levels.clip(0, 255, out=levels)
+    return Image.fromarray(pixels)
 
 
 def enlarge(latent: Floats, height: int, width: int) -> Floats:

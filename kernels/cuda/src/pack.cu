@@ -19,7 +19,7 @@ enum PatchKind { kLowRank, kHadamard, kKronecker, kRescale };
 struct Pack {
   const u8* data;  // [row][channel][y][x]
   const u8* codebook;
-  const Patch* patches;
+  Patch* patches;
   int patch_count;
   const float* channel_scale;
   float scale;
@@ -72,7 +72,8 @@ DEVICE void low_rank(float (&out)[8], const Factor& up, const Factor& down, int 
   }
 }
 
-DEVICE void apply(float (&v)[8], const Patch& patch, const u8* table, const Run& run) {
+// `before` is what v was before the last patch.
+DEVICE void apply(float (&v)[8], const float (&before)[8], const Patch& patch, const u8* table, const Run& run) {
   const auto factor = [&](int i) { return Factor{table + patch.offsets[i], bool(patch.in_halves)}; };
   if (patch.kind == kLowRank || patch.kind == kHadamard) {
     float change[8], second[8] = {1, 1, 1, 1, 1, 1, 1, 1};
@@ -87,7 +88,7 @@ DEVICE void apply(float (&v)[8], const Patch& patch, const u8* table, const Run&
   for (int i = 0; i < 8; ++i) {
     const int column = run.first + min(i, run.count - 1) * run.stride;
     if (patch.kind == kRescale)
-      v[i] *= factor(0)[run.row] * factor(1)[column];
+      v[i] = before[i] + patch.scale * (v[i] * factor(0)[patch.sizes[0] ? column / run.stride : run.row] - before[i]);
     else
       v[i] += patch.scale * factor(0)[run.row / height * (run.width / width) + column / width] *
               factor(1)[i64(run.row % height) * width + column % width];
@@ -113,9 +114,45 @@ DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
       for (int j = 0; j < 8; ++j) v[j] = j == i ? value : v[j];
     }
   }
-  for (int i = 0; i < a.patch_count; ++i) apply(v, a.patches[i], reinterpret_cast<const u8*>(a.patches), run);
+  float before[8];
+  for (int i = 0; i < a.patch_count; ++i) {
+    if (a.patches[i].kind != kRescale) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) before[j] = v[j];
+    }
+    apply(v, before, a.patches[i], reinterpret_cast<const u8*>(a.patches), run);
+  }
 #pragma unroll
   for (int i = 0; i < 8; ++i) sum[i] += i < run.count ? v[i] : 0;
+}
+
+DEVICE Run run_at(const Pack& a, int row, int channel, int tap) {
+  const int taps = a.window_height * a.window_width;
+  return {row, channel * taps + tap, taps, min(8, a.channels - channel), a.channels * taps};
+}
+
+// Turns the learned lengths of the patch after the last into gains, once. A block takes a row, or 8 channels.
+template <Format F>
+__global__ void __launch_bounds__(128) find_gains(const __grid_constant__ Pack a) {
+  await_previous_kernel();
+  const Patch& patch = a.patches[a.patch_count];
+  const int by_channel = patch.sizes[0], taps = a.window_height * a.window_width;
+  float squares[8] = {};
+  for (int i = threadIdx.x; i < (by_channel ? a.rows : (a.channels + 7) / 8) * taps; i += 128) {
+    float v[8] = {};
+    gather<F>(v, a, run_at(a, by_channel ? i / taps : blockIdx.x, 8 * (by_channel ? blockIdx.x : i / taps), i % taps));
+#pragma unroll
+    for (int j = 0; j < 8; ++j) squares[j] = fmaf(v[j], v[j], squares[j]);
+  }
+  float own = 0;
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const float total = reduce<128, Sum>(squares[j]);
+    own += !by_channel || j == threadIdx.x ? total : 0;
+  }
+  float* gains = reinterpret_cast<float*>(reinterpret_cast<u8*>(a.patches) + patch.offsets[0]);
+  const int count = by_channel ? 8 : 1, index = count * blockIdx.x + threadIdx.x;
+  if (threadIdx.x < count && index < (by_channel ? a.channels : a.rows)) gains[index] /= fmaxf(sqrtf(own), 1e-12f);
 }
 
 // Swaps two pairs of bits, and so undoes itself.
@@ -137,7 +174,7 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
     if (a.channel_scale) load_floats(scale, a.channel_scale + channel);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const int row = min(kRows * row_group + r, a.rows - 1), taps = a.window_height * a.window_width;
+      const int row = min(kRows * row_group + r, a.rows - 1);
       if constexpr (Plain) {
         decode8<F>(v[r], a.data, i64(row) * a.channels + channel, a.codebook);
       } else {
@@ -145,7 +182,7 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
 #pragma unroll 1
         for (int t = a.doubles ? 0 : tap; t < (a.doubles ? 9 : tap + 1); ++t)
           if (!a.doubles || (t / 3 + 1 - phase / 2) / 2 * 2 + (t % 3 + 1 - phase % 2) / 2 == tap)
-            gather<F>(v[r], a, {row, channel * taps + t, taps, min(8, a.channels - channel), a.channels * taps});
+            gather<F>(v[r], a, run_at(a, row, channel, t));
       }
     }
   }

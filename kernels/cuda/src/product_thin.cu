@@ -26,7 +26,9 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
     const int row = threadIdx.x / 32 * 16 + lane / 4;
     const Pixel corners[2] = {window_corner(p, pixel_at(p, work.patch, row), 0),
                               window_corner(p, pixel_at(p, work.patch, row + 8), 0)};
-    const half* image = at(source, corners[0].n, 0, 0) + lane % 4 * 2;
+    const half* origins[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) origins[i] = at(source, corners[i].n, corners[i].y, corners[i].x) + lane % 4 * 2;
 #pragma unroll 2
     for (int tap = 0; tap < p.taps.value; tap += 2) {
       u32 a[4];
@@ -35,7 +37,9 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
         const auto [dy, dx] = divide(tap + i / 2, p.window_width);
         const int y = corners[i % 2].y + dy, x = corners[i % 2].x + dx;
         const bool wanted = (dy < p.window_height) & contains(source, y, x);
-        a[i] = wanted ? *reinterpret_cast<const u32*>(image + offset_of(source, 0, y, x)) : 0;
+        a[i] = wanted
+                   ? *reinterpret_cast<const u32*>(origins[i % 2] + (dy * source.row_stride + dx * source.pixel_stride))
+                   : 0;
       }
       const u32 columns = swizzled(weights + tap / 8 * kStepBytes, lane % 8 + lane / 16 * 8, tap % 8 + lane / 8 % 2);
 #pragma unroll

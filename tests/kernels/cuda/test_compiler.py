@@ -27,6 +27,7 @@ def variants(card):
     """All that the planner can choose, for the head sizes of real networks and the smallest."""
     kernels = {Kernel.of("pack.cu", "pack", "", f"Format::{name}", plain) for name in BLOCKS for plain in (False, True)}
     kernels |= {Kernel.of("passes.cu", "convert", "", *pair) for pair in [("half", "float"), ("float", "half")]}
+    kernels |= {Kernel.of("pack.cu", "find_gains", "", f"Format::{name}") for name in ("F16", "Q8_0")}
     kernels |= {Kernel.of("norms.cu", "group_affine", "", threads) for threads in (128, 1024)}
     for channels, window, stride in [(4, 3, 1), (512, 1, 1), (512, 3, 1), (512, 3, 2), (512, 5, 1), (512, 5, 2)]:
         x, out = Shape(1, 16 * stride, 16 * stride, channels), Shape(1, 16, 16, 320)

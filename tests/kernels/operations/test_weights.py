@@ -8,7 +8,7 @@ import pytest
 
 from sdcli.kernels.formats import BLOCKS, is_quantized
 from sdcli.kernels.graph import Padding, conv2d, layer_norm
-from sdcli.kernels.weights import Hadamard, Kronecker, LowRank, Rescale, Stored, Weight
+from sdcli.kernels.weights import Decomposed, Hadamard, Kronecker, LowRank, Stored, Weight
 from tests.kernels.support import assert_within, normal, rounding, run, summing, table, weight
 
 LINEAR, CONV = (24, 96), (8, 32, 3, 3)  # nine blocks of 256, which straddle the rows
@@ -88,8 +88,8 @@ def kronecker(rows, columns, outer):
     return Kronecker(factor(5, *outer), factor(6, rows // outer[0], columns // outer[1]).astype(np.float16), 1.5)
 
 
-def rescale(rows, columns):
-    return Rescale(factor(7, rows), factor(8, columns))
+def decomposed(change, count, by_channel, strength):
+    return Decomposed(change, abs(factor(7, count)), by_channel, strength)
 
 
 PATCHES = {
@@ -97,30 +97,42 @@ PATCHES = {
     "hadamard-of-unequal-ranks": lambda *size: (Hadamard(low_rank(1, *size, 2), low_rank(3, *size, 5)),),
     "kronecker": lambda *size: (kronecker(*size, (2, 4)),),
     "dense-difference": lambda *size: (kronecker(*size, (1, 1)),),
-    "rescale": lambda *size: (rescale(*size),),
-    "order-matters": lambda *size: (low_rank(1, *size, 40), rescale(*size), low_rank(3, *size, 1)),
+    "dora-by-row": lambda *size: (decomposed(low_rank(1, *size, 3), size[0], False, 1.0),),
+    "order-matters": lambda *size: (
+        low_rank(1, *size, 40),
+        decomposed(kronecker(*size, (2, 4)), (LINEAR if size == LINEAR else CONV)[1], True, 0.6),
+        decomposed(low_rank(3, *size, 1), size[0], False, -0.5),
+    ),
     "scale-alone": lambda *size: (),
 }
 
 
-def patched(matrix, patches, each=np.float64):
+def change_of(patch, each=np.float64):
     """With `each` the absolute value, this gives the magnitude of all that is summed."""
+    match patch:
+        case LowRank(up, down, scale):
+            return scale * np.float64(each(up)) @ each(down)
+        case Hadamard(first, second):
+            return change_of(first, each) * change_of(second, each)
+        case Kronecker(outer, inner, scale):
+            blocks = np.einsum("ab,cd->acbd", np.float64(each(outer)), each(inner))
+            return scale * blocks.reshape(len(outer) * len(inner), -1)
 
-    def product(pair):
-        return pair.scale * np.float64(each(pair.up)) @ each(pair.down)
 
-    matrix = each(matrix)
+def patched(matrix, patches):
+    """The result, and the magnitude of all that went into it."""
+    magnitude = abs(matrix)
     for patch in patches:
-        match patch:
-            case LowRank():
-                matrix = matrix + product(patch)
-            case Hadamard(first, second):
-                matrix = matrix + product(first) * product(second)
-            case Kronecker(outer, inner, scale):
-                matrix = matrix + scale * np.einsum("ab,cd->acbd", each(outer), each(inner)).reshape(matrix.shape)
-            case Rescale(rows, columns):
-                matrix = matrix * np.outer(each(rows), each(columns))
-    return matrix
+        if not isinstance(patch, Decomposed):
+            matrix, magnitude = matrix + change_of(patch), magnitude + change_of(patch, abs)
+            continue
+        changed, count = matrix + change_of(patch.change), len(patch.lengths)
+        slices = np.split(changed, count, axis=int(patch.by_channel))
+        gains = patch.lengths / [np.linalg.norm(part) for part in slices]
+        gains = np.repeat(gains, matrix.shape[1] // count) if patch.by_channel else gains[:, None]
+        matrix = (1 - patch.strength) * matrix + patch.strength * gains * changed
+        magnitude = 2 * magnitude + gains * (magnitude + change_of(patch.change, abs))
+    return matrix, magnitude
 
 
 @pytest.mark.parametrize(
@@ -134,8 +146,8 @@ def test_patches_and_then_the_scale(backend, case, format, shape):
 
     got = read_back(backend, Weight(stored, patches).scaled(0.3)).reshape(matrix.shape)
 
-    magnitude = 0.3 * patched(matrix, patches, each=abs)
-    assert_within(got, 0.3 * patched(matrix, patches), rounding(backend, magnitude) + summing(40, magnitude))
+    want, magnitude = (0.3 * x for x in patched(matrix, patches))
+    assert_within(got, want, rounding(backend, magnitude) + summing(40, magnitude))
 
 
 @pytest.mark.parametrize("format", ["F32", "BF16", "Q8_0"])
@@ -147,7 +159,6 @@ def test_vectors_take_formats_patches_and_scales(backend, format):
     as_bias = run(backend, lambda x: conv2d(x, weight(np.eye(64)), vector), zeros)
     as_shift = run(backend, lambda x: layer_norm(x, weight(np.ones(64)), vector, eps=1e-5), zeros)
 
-    want = patched(values[:, None], [difference]).reshape(zeros.shape) / 64
-    magnitude = patched(values[:, None], [difference], each=abs).reshape(zeros.shape) / 64
+    want, magnitude = (x.reshape(zeros.shape) / 64 for x in patched(values[:, None], [difference]))
     for got in (as_bias, as_shift):
         assert_within(got, want, rounding(backend, magnitude))
