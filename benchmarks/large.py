@@ -30,8 +30,7 @@ def decode(driver: Driver, stage: Stage, latent: np.ndarray, cap: float | None) 
     backend.synchronize()
     seconds, used = perf_counter() - start, free - driver.free_bytes()
     values = np.rint(127.5 * (backend.download(picture).clip(-1, 1) + 1))
-    del picture, array
-    backend.unload()
+    del picture, array  # before the back end goes, so that it frees them
     sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (plan.memory.peak, used, plan.memory.host))
     return values, [f"{cap or 'none'}", f"{seconds:.3f}", f"{stage.graph.flop / seconds / 1e12:.0f}", *sizes]
 

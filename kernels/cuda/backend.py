@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import lru_cache, partial
@@ -12,15 +13,15 @@ import psutil
 from sdcli.kernels.backend import Array, Loaded, Progress, Stage
 from sdcli.kernels.cuda.device import Device
 from sdcli.kernels.cuda.install import install, kernels_to_install
-from sdcli.kernels.cuda.memory import Arena, DeviceArray, Pool, Slabs, lay_out
-from sdcli.kernels.cuda.program import CudaProgram, Shared
+from sdcli.kernels.cuda.memory import DeviceArray, Holdings, lay_out
+from sdcli.kernels.cuda.program import CudaProgram
 from sdcli.kernels.cuda.structs import encode
 from sdcli.kernels.errors import DeviceError, MemoryShortage
 from sdcli.kernels.planner.card import GIB, MIB, Card
 from sdcli.kernels.planner.job import JobPlan, plan_job, total_bytes
 from sdcli.kernels.planner.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.planner.passes import THREADS, WEIGHTED_SUM
-from sdcli.kernels.planner.stage import StagePlan
+from sdcli.kernels.planner.stage import Draft, StagePlan
 from sdcli.kernels.weights import Floats
 
 MARGIN = 320 * MIB  # of the free memory, for kernels, captured launches and the desktop
@@ -32,7 +33,8 @@ class Planning:
 
     def __init__(self, card: Card, budget: int) -> None:
         self.card, self.budget = card, budget
-        self._plan = lru_cache(RECENT)(lambda stages: plan_job(card, dict(stages), budget))
+        drafts = lru_cache(RECENT)(partial(Draft, card))
+        self._plan = lru_cache(RECENT)(lambda stages: plan_job(drafts, dict(stages), budget))
 
     @property
     def name(self) -> str:
@@ -46,9 +48,8 @@ class CudaBackend(Planning):
     def __init__(self, device: Device, max_bytes: int | None = None) -> None:
         free = max(device.free_bytes() - MARGIN, 0)
         super().__init__(device.card, free if max_bytes is None else min(free, max_bytes))
-        self._device, self._shared = device, Shared(device, Pool(device))
-        self._arena, self._host_arena = Arena(device), Arena(device, on_host=True)
-        self._weights, self._host_weights = Slabs(device), Slabs(device, on_host=True)
+        self._device, self._held = device, Holdings(device)
+        weakref.finalize(self, self._held.release).atexit = False
         self._kernels: set[Kernel] = set()
         self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
         self._host_bytes = psutil.virtual_memory().available
@@ -70,37 +71,25 @@ class CudaBackend(Planning):
         self._prepare(kernels | kernels_to_install(r for stage in new for r in stage.recipes), progress)
         compile_s = time.perf_counter() - start
 
-        self._make_room(plan)
+        held = self._held
         try:
-            for slabs, wanted in ((self._weights, plan.resident), (self._host_weights, plan.streamed)):
+            held.make_room(plan, self.budget - plan.memory.peak)
+            for slabs, wanted in ((held.weights, plan.resident), (held.host_weights, plan.streamed)):
                 if missing := slabs.add(wanted):
-                    self._shared.occupant = None
-                    install(self._device, {r: slabs.addresses[r] for r in missing}, self._arena.address, progress)
+                    held.occupant = None
+                    install(self._device, {r: slabs.addresses[r] for r in missing}, held.arena.address, progress)
         except BaseException:
-            self.unload()  # a half-written slab must not pass for a loaded one
+            held.release()  # a half-written slab must not pass for a loaded one
             raise
+        self._programs = {key: program for key, program in self._programs.items() if program.era == held.era}
 
         start = time.perf_counter()
         programs = {name: self._program(stage, plan.takes_turns) for name, stage in plan.stages.items()}
         return Loaded(programs, compile_s + time.perf_counter() - start)
 
-    def unload(self) -> None:
-        self._device.enter()
-        self._forget_programs()
-        for slabs in (self._weights, self._host_weights):
-            slabs.keep_for([], 0)
-        self._arena.resize(0)
-        self._host_arena.resize(0)
-        self._shared.pool.trim()
-
-    def _forget_programs(self) -> None:
-        self._programs.clear()
-        self._shared.occupant = None
-
     def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
-        missing = sorted(
-            {WEIGHTED_SUM, *kernels} - self._kernels, key=lambda k: "hopper" not in k.file
-        )  # slowest first
+        # The slowest to build go first.
+        missing = sorted({WEIGHTED_SUM, *kernels} - self._kernels, key=lambda kernel: "hopper" not in kernel.file)
         if not missing:
             return
         pool = ThreadPoolExecutor(os.cpu_count())
@@ -113,22 +102,6 @@ class CudaBackend(Planning):
             pool.shutdown(cancel_futures=True)
         self._kernels.update(missing)
 
-    def _make_room(self, plan: JobPlan) -> None:
-        """Keep what earlier plans left, as far as the budget allows: captured launches hold addresses."""
-        before = len(self._weights.addresses) + len(self._host_weights.addresses)
-        self._shared.pool.trim()
-        slack = self.budget - plan.memory.peak
-        slack -= self._weights.keep_for(plan.resident, slack)
-        self._host_weights.keep_for(plan.streamed, 0)
-        if not plan.arena_bytes <= self._arena.nbytes <= plan.arena_bytes + slack:
-            self._forget_programs()
-            self._arena.resize(plan.arena_bytes)
-        if self._host_arena.nbytes != plan.host_arena_bytes:
-            self._forget_programs()
-            self._host_arena.resize(plan.host_arena_bytes)
-        if len(self._weights.addresses) + len(self._host_weights.addresses) < before:
-            self._forget_programs()
-
     def _program(self, plan: StagePlan, takes_turns: bool) -> CudaProgram:
         program = self._programs.pop((plan, takes_turns), None) or self._bind(plan, takes_turns)
         self._programs[plan, takes_turns] = program
@@ -137,20 +110,20 @@ class CudaBackend(Planning):
         return program
 
     def _bind(self, plan: StagePlan, takes_turns: bool) -> CudaProgram:
-        base, move_in, weights = self._arena.address, None, self._weights.addresses
+        base, move_in, weights = self._held.arena.address, None, self._held.weights.addresses
         if takes_turns:
             weights = lay_out(plan.resident, base)
             base += total_bytes(plan.resident)
             move_in = partial(install, self._device, weights, base) if weights else None
         addresses: dict[Block, int] = {recipe: weights[recipe] for recipe in plan.resident}
-        addresses |= {recipe: self._host_weights.addresses[recipe] for recipe in plan.streamed}
+        addresses |= {recipe: self._held.host_weights.addresses[recipe] for recipe in plan.streamed}
         addresses |= {block: base + offset for block, offset in plan.offsets.items()}
-        addresses |= {block: self._host_arena.address + offset for block, offset in plan.host_offsets.items()}
-        return CudaProgram(self._shared, plan, addresses, move_in)
+        addresses |= {block: self._held.host_arena.address + offset for block, offset in plan.host_offsets.items()}
+        return CudaProgram(self._held, plan, addresses, move_in)
 
     def upload(self, values: Floats) -> Array:
         self._device.enter()
-        values, array = np.ascontiguousarray(values, np.float32), self._shared.pool.array(values.shape)
+        values, array = np.ascontiguousarray(values, np.float32), self._held.pool.array(values.shape)
         self._device.copy(array.address, values.ctypes.data, array.nbytes)
         return array
 
@@ -168,7 +141,7 @@ class CudaBackend(Planning):
         shape = terms[0][1].shape
         if any(not isinstance(x, int | float) and x.shape != shape for term in terms for x in term):
             raise ValueError("a weighted sum needs arrays of one shape")
-        out = self._shared.pool.array(shape)
+        out = self._held.pool.array(shape)
         fields: dict[str, object] = dict(
             terms=[_address(array) for _, array in terms],
             masks=[0 if isinstance(weight, int | float) else _address(weight) for weight, _ in terms],

@@ -8,8 +8,8 @@ from cuda.bindings import driver as cu
 from sdcli.kernels.cuda.compiler import binary_of, compiler_version, target_of
 from sdcli.kernels.cuda.context import Context, checked
 from sdcli.kernels.cuda.device import Action
-from sdcli.kernels.errors import DeviceError
-from sdcli.kernels.planner.card import Card, tensor_rate
+from sdcli.kernels.errors import DeviceError, MemoryShortage
+from sdcli.kernels.planner.card import MIB, Card, tensor_rate
 from sdcli.kernels.planner.launch import Kernel, Launch, TensorMap
 
 OLDEST_ARCH = 75
@@ -46,9 +46,12 @@ class Driver:
         return int(result[1])
 
     def allocate(self, nbytes: int, on_host: bool = False) -> int:
-        return int(
-            checked(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP) if on_host else cu.cuMemAlloc(nbytes))
-        )
+        result = cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP) if on_host else cu.cuMemAlloc(nbytes)
+        if on_host and result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryShortage(
+                f"the host cannot pin {nbytes / MIB:.0f} MiB: close other programs, or raise --max-vram"
+            )
+        return int(checked(result))
 
     def free(self, address: int, on_host: bool = False) -> None:
         self.synchronize()
@@ -103,7 +106,7 @@ class Driver:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream
-        if early and self.card.launches_early:
+        if early and self.card.launches_early and self._driver_version >= 12030:  # older ones cannot capture it
             config.attrs, config.numAttrs = [self._early], 1
         pointers = (ctypes.c_char_p * 1)(argument)
         checked(cu.cuLaunchKernelEx(config, self.functions[launch.kernel], ctypes.addressof(pointers), 0))

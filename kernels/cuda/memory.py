@@ -1,14 +1,14 @@
 """Who owns device memory: arenas, slabs of weights, and the caller's arrays."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import Self
 
-from sdcli.kernels.cuda.device import Device
-from sdcli.kernels.planner.job import total_bytes
+from sdcli.kernels.cuda.device import Action, Device
+from sdcli.kernels.planner.job import JobPlan, total_bytes
 from sdcli.kernels.planner.recipes import Recipe
 
 WORTH_KEEPING = 0.9  # of a slab's bytes still in use: another size may need a few weights packed another way
@@ -16,6 +16,45 @@ WORTH_KEEPING = 0.9  # of a slab's bytes still in use: another size may need a f
 
 def lay_out(recipes: Sequence[Recipe], base: int) -> dict[Recipe, int]:
     return dict(zip(recipes, accumulate((recipe.nbytes for recipe in recipes), initial=base), strict=False))
+
+
+class Holdings:
+    """All of one back end's memory, which its programs share."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.pool = device, Pool(device)
+        self.arena, self.host_arena = Arena(device), Arena(device, on_host=True)
+        self.weights, self.host_weights = Slabs(device), Slabs(device, on_host=True)
+        self.era = 0  # captured launches hold addresses, so a program ends with its era
+        self.occupant: object = None  # the program whose hoisted results, or weights, the arena holds
+        self.running = deque[Action]()
+
+    def make_room(self, plan: JobPlan, slack: int) -> None:
+        """Keep what earlier plans left, as far as `slack` spare bytes allow."""
+        before = len(self.weights.addresses) + len(self.host_weights.addresses)
+        self.pool.trim()
+        slack -= self.weights.keep_for(plan.resident, slack)
+        self.host_weights.keep_for(plan.streamed, 0)
+        if len(self.weights.addresses) + len(self.host_weights.addresses) < before:
+            self._end_era()
+        if not plan.arena_bytes <= self.arena.nbytes <= plan.arena_bytes + slack:
+            self._end_era()
+            self.arena.resize(plan.arena_bytes)
+        if self.host_arena.nbytes != plan.host_arena_bytes:
+            self._end_era()
+            self.host_arena.resize(plan.host_arena_bytes)
+
+    def release(self) -> None:
+        self.device.enter()
+        self._end_era()
+        for slabs, arena in ((self.weights, self.arena), (self.host_weights, self.host_arena)):
+            slabs.keep_for([], 0)
+            arena.resize(0)
+        self.pool.trim()
+
+    def _end_era(self) -> None:
+        self.era += 1
+        self.occupant = None
 
 
 class Arena:

@@ -1,13 +1,11 @@
 """One stage's plan, bound to addresses and captured for replay."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from sdcli.kernels.backend import Array, Layer
-from sdcli.kernels.cuda.device import Action, Device
-from sdcli.kernels.cuda.memory import DeviceArray, Pool
+from sdcli.kernels.cuda.device import Action
+from sdcli.kernels.cuda.memory import DeviceArray, Holdings
 from sdcli.kernels.cuda.structs import encode
 from sdcli.kernels.planner.launch import Address, Block, Launch
 from sdcli.kernels.planner.stage import StagePlan
@@ -16,19 +14,10 @@ RUNS_AHEAD = 3  # enough that the card never waits for Python, and few enough fo
 PROFILE_REPEATS = 10
 
 
-@dataclass
-class Shared:
-    """What the programs over one arena have in common."""
-
-    device: Device
-    pool: Pool
-    occupant: "CudaProgram | None" = None  # whose hoisted results, or weights, the arena holds
-    running: deque[Action] = field(default_factory=deque)
-
-
 class CudaProgram:
-    def __init__(self, shared: Shared, plan: StagePlan, addresses: dict[Block, int], move_in: Action | None) -> None:
-        self._shared, self._device, self._plan = shared, shared.device, plan
+    def __init__(self, held: Holdings, plan: StagePlan, addresses: dict[Block, int], move_in: Action | None) -> None:
+        self._held, self._device, self._plan = held, held.device, plan
+        self.era = held.era
         self._addresses, self._move_in = addresses, move_in
         self._steady: dict[str, Array] = {}
         self._arguments = {
@@ -49,18 +38,20 @@ class CudaProgram:
                 arrivals[copy] = device.copy_aside(addresses[copy.target], addresses[copy.source], copy.target.nbytes)
             for copy in launch.awaits:
                 arrivals.pop(copy)()
-            # A launch that has a copy to wait for gains nothing by starting early.
+            # An early start would let a product read weights that are still on their way.
             run = partial(device.launch, launch, self._arguments[launch], early=not self._plan.streamed)
             each(launch, run) if each else run()
 
     def _feed(self, inputs: dict[str, Array]) -> bool:
         """Says whether the hoisted work is due."""
+        if self.era != self._held.era:
+            raise ValueError("this program's memory is gone: load its plan again")
         self._device.enter()
-        if self._shared.occupant is not self:
-            self._shared.occupant, self._steady = None, {}
+        if self._held.occupant is not self:
+            self._held.occupant, self._steady = None, {}
             if self._move_in:
                 self._move_in()
-            self._shared.occupant = self
+            self._held.occupant = self
         due = any(self._steady.get(name) is not inputs[name] for name in self._plan.steady)
         for name, view in self._plan.inputs.items():
             array = inputs[name]
@@ -77,9 +68,9 @@ class CudaProgram:
         self._main()
         outputs: dict[str, Array] = {}
         for name, view in self._plan.outputs.items():
-            outputs[name] = array = self._shared.pool.array(view.shape)
+            outputs[name] = array = self._held.pool.array(view.shape)
             self._device.copy(array.address, self._resolve(view.data), array.nbytes)
-        running = self._shared.running
+        running = self._held.running
         running.append(self._device.mark())
         if len(running) > RUNS_AHEAD:
             running.popleft()()

@@ -36,10 +36,10 @@ class Card:
         return self.multiprocessors * self.flop_per_clock * self.mhz
 
     def limited_to(self, arch: str) -> Self:
-        number = typical_card(arch).arch
-        if number > self.arch or (number == 90 and self.arch != 90):
+        card = replace(self, arch=typical_card(arch).arch)
+        if card.arch > self.arch or card.is_hopper > self.is_hopper or card.shared_bytes > self.shared_bytes:
             raise DeviceError(f"{self.name} is sm_{self.arch} and cannot run the kernels of {arch}: leave out --arch")
-        return replace(self, arch=number)
+        return card
 
 
 def tensor_rate(name: str, arch: int) -> int:

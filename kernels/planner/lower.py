@@ -10,7 +10,7 @@ from sdcli.kernels.planner import estimates, passes
 from sdcli.kernels.planner.attention import attend
 from sdcli.kernels.planner.card import Card
 from sdcli.kernels.planner.fuse import unrepeated
-from sdcli.kernels.planner.launch import Address, Buffer, Launch, Moments, Transfer, View, ceil_div
+from sdcli.kernels.planner.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
 from sdcli.kernels.planner.nodes import Nodes, Normalize, Plain, Product
 from sdcli.kernels.planner.passes import ChannelMoments
 from sdcli.kernels.planner.products import JOIN_COLUMNS, multiply
@@ -32,6 +32,7 @@ class Lowering:
         self.hoisted: list[Launch] = []
         self.launches: list[Launch] = []
         self.recipes: dict[Recipe, None] = {}  # in order of first use
+        self.reread: set[Block] = set()  # once for each tile of queries: the last thing to put across the bus
         self._card, self._stage, self._nodes, self._streamed = card, stage, nodes, streamed
         self._name = ""  # of the last weight met, which also names the passes that follow it
         self._views: dict[Tensor, View] = {}
@@ -108,7 +109,7 @@ class Lowering:
 
     def _channels(self, x: View, first: int, count: int) -> View:
         part = x.part((0, 0, 0, first), x.shape._replace(channels=count))
-        if first % 8 == 0:
+        if first % 8 == 0 and (count % 8 == 0 or first + count == x.channels):
             return part
         aligned = View.halves(part.shape)
         self._emit("copy", passes.convert(part, aligned, aligned.pixel_stride))
@@ -153,6 +154,7 @@ class Lowering:
                 self._emit("sinusoid", passes.sinusoid(self._floats[inputs[0]], out, width))
             case ops.Attention(heads):
                 q, k, v = map(self._flat, views[:3])
+                self.reread |= {k.data.block, v.data.block}
                 launch = attend(
                     self._card, op, q, k, v, out.flattened(), self._floats[inputs[3]] if inputs[3:] else None
                 )

@@ -63,7 +63,9 @@ def multiply(
         launches = [Launch(kernel, (items,), 128, fields, tile.shared_bytes(problem, stages))]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
-        launches.append(Launch(_kernel("join_splits"), join_grid, 128, fields | {"sources": sources[:1]}, 512))
+        done_with = {"sources", "weights", "bias", "weight_sums"}  # naming them would keep their memory taken
+        join_fields = {name: value for name, value in fields.items() if name not in done_with}
+        launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
     return launches
 
 

@@ -111,7 +111,7 @@ class Matrix:
     layer_norm: LayerNorm | None
     gated: bool
     doubles: bool
-    depth: int  # channels under each tap: 64, or fewer where im2col packs a thin input tightly
+    depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
 
     def __hash__(self) -> int:
         return hash(self.convs[0].weight.stored)

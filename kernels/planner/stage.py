@@ -15,9 +15,12 @@ from sdcli.kernels.planner.place import lifetimes, place
 from sdcli.kernels.planner.recipes import Matrix, Recipe
 from sdcli.kernels.planner.tiling import Choice
 
+ANY_SIZE = 2**63
+
 
 @dataclass(frozen=True, eq=False)
 class StagePlan:
+    choices: Mapping[Tensor, Choice]
     hoisted: Sequence[Launch]
     launches: Sequence[Launch]
     inputs: Mapping[str, View]  # fp32, in the arena
@@ -76,7 +79,7 @@ class Draft:
             plan = self.plan(self._chooser.choices(peaks[-1]))
         return plan
 
-    def lean(self, streamed: frozenset[Recipe] = frozenset(), window: int = 0, largest: int = 2**63) -> StagePlan:
+    def lean(self, streamed: frozenset[Recipe] = frozenset(), window: int = 0, largest: int = ANY_SIZE) -> StagePlan:
         return self.plan(self._chooser.choices(self._chooser.peaks[0]), streamed, window, largest)
 
     def plan(
@@ -84,7 +87,7 @@ class Draft:
         choices: Mapping[Tensor, Choice],
         streamed: frozenset[Recipe] = frozenset(),
         window: int = 0,
-        largest: int = 2**63,
+        largest: int = ANY_SIZE,
     ) -> StagePlan:
         """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
         lowered = Lowering(self._card, self._name, self._graph, self.nodes, self._steady, choices, streamed)
@@ -98,10 +101,11 @@ class Draft:
             lowered.hoisted, lowered.launches, [blocks[name] for name in steady], blocks.values(), outputs
         )
         weights = {t.target for launch in (*lowered.hoisted, *lowered.launches) for t in launch.awaits}
-        on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in weights}
+        kept = weights | lowered.reread if largest else weights
+        on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in kept}
         on_card = {block: span for block, span in spans.items() if block not in on_host}
         return StagePlan(
-            lowered.hoisted, lowered.launches, lowered.inputs, steady, lowered.outputs, list(lowered.recipes),
+            choices, lowered.hoisted, lowered.launches, lowered.inputs, steady, lowered.outputs, list(lowered.recipes),
             streamed, *place(on_card), *place(on_host),
         )  # fmt: skip
 

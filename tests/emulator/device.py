@@ -19,7 +19,7 @@ from sdcli.kernels.planner.card import GIB, typical_card
 
 FOLDER = Path(__file__).parent
 BUILD = FOLDER.parents[1] / ".pytest_cache" / "emulator"
-FLAGS = ["-std=c++20", "-O1", "-march=native", "-fopenmp-simd", "-fPIC", "-shared", "-w", "-U_FORTIFY_SOURCE",
+FLAGS = ["-std=c++20", "-O1", "-march=native", "-fopenmp-simd", "-fPIC", "-shared", "-w", "-Wno-psabi", "-U_FORTIFY_SOURCE",
          "-fno-strict-aliasing", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # fmt: skip
 GUARD = 256  # bytes on both sides of an allocation
 

@@ -1,4 +1,6 @@
+import re
 from itertools import combinations
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -6,10 +8,9 @@ from hypothesis import strategies as st
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
-from sdcli.kernels.cuda.backend import CudaBackend
+from sdcli.kernels.cuda.backend import CudaBackend, Planning
 from sdcli.kernels.devices import imagine_cuda
 from sdcli.kernels.errors import MemoryShortage
-from sdcli.kernels.planner.job import plan_job
 from sdcli.kernels.planner.launch import Buffer
 from sdcli.kernels.planner.place import place
 from tests.emulator.device import Emulator
@@ -41,6 +42,9 @@ def random_graph(seed):
         found = [other for other in tensors if other.shape[:axes] == x.shape[:axes]]
         return found[rng.integers(len(found))]
 
+    def attend(x, context):
+        return blocks.attend(blocks.layer_norm(x), blocks.group_norm(context))
+
     steps = [
         lambda x: blocks.conv(x, width(), int(rng.choice([1, 3])), int(rng.choice([1, 1, 2]))),
         lambda x: blocks.linear(x, width()),
@@ -49,8 +53,9 @@ def random_graph(seed):
         lambda x: blocks.conv(ops.silu(blocks.group_norm(x)), width()),
         lambda x: blocks.linear(blocks.layer_norm(x), width()),
         lambda x: blocks.conv(ops.upsample(x[:, :5, :5], 2 * min(x.shape.height, 5), 2 * min(x.shape.width, 5)), 32),
-        lambda x: ops.geglu(blocks.linear(x, 64)),
-        lambda x: blocks.attend(blocks.linear(x, 32), like(x, 1)),
+        # Products of activations double a rounding error. As in real networks, a norm and a residual keep it in check.
+        lambda x: x + blocks.linear(ops.geglu(blocks.linear(blocks.layer_norm(x), 64)), x.channels),
+        lambda x: x + blocks.linear(attend(blocks.linear(x, 32), like(x, 1)), x.channels),
         lambda x: ops.concat(x, like(x, 3)),
         lambda x: x + like(x),
         lambda x: ops.repeat(x, 2),
@@ -63,10 +68,9 @@ def random_graph(seed):
     return ops.Graph({f"out{i}": tensors[i] for i in (-1, -2, int(rng.integers(2, 12)))})
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
-@given(st.integers(0, 10**6), st.sampled_from(["sm_75", "sm_90"]), st.floats(0.5, 1.1))
-def test_a_random_graph_keeps_its_budget_and_its_result(seed, arch, share):
-    graph = random_graph(seed)
+@pytest.mark.parametrize("seed", range(48))
+def test_a_random_graph_keeps_its_budget_and_its_result(seed):
+    graph, arch, share = random_graph(seed), ("sm_75", "sm_90")[seed // 4 % 2], Random(seed).uniform(0.5, 1.1)
     stages = {"test": Stage(graph, ("auto", "im2col", "direct", "implicit")[seed % 4])}
     budget = int(share * CudaBackend(Emulator(arch)).plan(stages).memory.peak)
     backend = CudaBackend(device := Emulator(arch), budget)
@@ -91,9 +95,9 @@ def test_each_rung_gives_the_same_result(cuda):
     graphs = {"heavy": chain(1, 5, 64, 8), "large": chain(2, 53, 32, 1)}
     stages = {name: Stage(graph) for name, graph in graphs.items()}
     plan = cuda.plan(stages)
-    for rung in ["one network on the card at a time", "weights streamed", "activations kept on the host"]:
-        while rung not in "; ".join(plan.concessions):
-            plan = plan_job(cuda.card, stages, plan.memory.peak - 1)
+    for rung in ["weights streamed", "one network on the card at a time", "activations kept on the host"]:
+        while rung not in "; ".join(plan.concessions) or (rung.startswith("one") and not plan.streamed):
+            plan = Planning(cuda.card, plan.memory.peak - 1).plan(stages)
         for name in [*graphs, "heavy"]:
             inputs = inputs_of(graphs[name])
             assert_equals_unfused(results(cuda, plan, inputs, name), graphs[name], inputs)
@@ -112,9 +116,45 @@ def test_a_leaner_graph_is_taken_when_it_ends_the_shortage():
     assert imagine_cuda("sm_86", budget).plan(stages).concessions == ("test: guidance halves in turn",)
 
 
-def test_a_job_that_cannot_fit_is_refused_with_the_amount():
-    with pytest.raises(MemoryShortage, match=r"needs at least 0\.1\d GiB"):
-        imagine_cuda("sm_86", 2**20).plan({"test": Stage(chain(0, 2048, 32, 1))})
+def test_the_largest_network_stays_while_streaming_the_others_is_enough():
+    stages = {"small": Stage(chain(1, 5, 128, 4)), "large": Stage(chain(2, 5, 128, 6))}
+    whole = imagine_cuda("sm_86").plan(stages)
+    plan = imagine_cuda("sm_86", whole.memory.peak - 2**19).plan(stages)
+    assert not plan.takes_turns and plan.stages["small"].streamed and not plan.stages["large"].streamed
+
+
+def test_keys_and_values_are_the_last_to_leave_the_card():
+    blocks, x = Blocks(), ops.placeholder("x", (1, 128, 128, 4))
+    x = blocks.linear(x, 64)
+    stages = {"test": Stage(ops.Graph({"out": blocks.linear(blocks.attend(x, x) + x, 4)}))}
+    plan = imagine_cuda("sm_86").plan(stages)
+    plan = imagine_cuda("sm_86", plan.memory.peak - 2**20).plan(stages).stages["test"]
+    (attention,) = (launch for launch in plan.launches if "k" in launch.fields)
+    assert plan.host_offsets and attention.fields["k"].data.block in plan.offsets
+
+
+@pytest.mark.parametrize("side", [1800, 2048, 2300])
+def test_a_job_that_cannot_fit_is_refused_with_an_amount_that_is_enough(side):
+    stages = {"test": Stage(chain(0, side, 32, 1))}
+    with pytest.raises(MemoryShortage, match="needs at least") as refusal:
+        imagine_cuda("sm_86", 2**20).plan(stages)
+    needed = float(re.search(r"at least ([\d.]+) GiB", str(refusal.value))[1])
+    assert imagine_cuda("sm_86", int(needed * 2**30)).plan(stages).memory.peak > (needed - 0.01) * 2**30
+
+
+def test_a_dropped_back_end_gives_its_memory_back():
+    backend, graph = CudaBackend(device := Emulator("sm_90")), chain(0, 4, 32, 1)
+    results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph))
+    assert device.allocations
+    del backend
+    assert not device.allocations
+
+
+def test_a_program_whose_memory_is_gone_refuses_to_run():
+    backend = CudaBackend(Emulator("sm_90"))
+    first, _ = (backend.load(backend.plan({"test": Stage(chain(seed, 4, 32, 1))})) for seed in range(2))
+    with pytest.raises(ValueError, match="load its plan again"):
+        first.programs["test"]()
 
 
 def test_loading_another_plan_keeps_shared_weights_and_frees_the_rest():
