@@ -22,9 +22,9 @@ import numpy as np
 import torch
 import transformers
 from diffusers import AutoencoderKL, StableDiffusionPipeline, StableDiffusionXLPipeline, UNet2DConditionModel
-from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
+from benchmarks.common import difference, psnr
 from benchmarks.peer import UNETS, VAE
 from sdcli.kernels.weights import Stored
 from sdcli.models.export import export
@@ -96,14 +96,13 @@ def write_single_file(pipeline: Any, prediction: Any, path: Path) -> None:
         file.writelines(export(model, "F16", as_gguf=False)[1])
 
 
-def compare(command: list[str], path: Path, reference: Image.Image) -> str:
+def compare(command: list[str], path: Path, reference: Path) -> str:
     start = time.monotonic()
     done = subprocess.run([*command, "-o", path, "--overwrite"], capture_output=True, text=True, check=False)
     if done.returncode:
         return f"failed:\n{done.stderr[-2000:]}\n"
-    error = np.asarray(Image.open(path).convert("RGB"), np.float64) - np.asarray(reference)
-    psnr = 10 * np.log10(255**2 / np.mean(error**2)) if error.any() else np.inf
-    return f"{psnr:5.1f} dB, at most {np.abs(error).max():3.0f}/255 off, {time.monotonic() - start:5.1f} s"
+    error = difference(path, reference)
+    return f"{psnr(error):5.1f} dB, at most {np.abs(error).max():3.0f}/255 off, {time.monotonic() - start:5.1f} s"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -145,8 +144,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> int:
     for size in arguments.size or ["{0}x{0}".format(SIZES[arguments.model])]:
         width, height = map(int, size.split("x"))
         request = REQUEST | {"width": width, "height": height, "steps": arguments.steps, "sampler": arguments.sampler}
-        reference = oracle.draw(pipeline, **request, prediction="v_prediction" if prediction == "v" else "epsilon")
-        reference.save(folder / f"{arguments.model}-{size}-diffusers.png", compress_level=1)
+        picture = oracle.draw(pipeline, **request, prediction="v_prediction" if prediction == "v" else "epsilon")
+        picture.save(reference := folder / f"{arguments.model}-{size}-diffusers.png", compress_level=1)
         request |= {"model": model, "prediction": prediction, "rng": "cpu", "vae": arguments.vae}
         command = [arguments.python, "-m", "sdcli", "txt2img"]
         command += [f"--{key.replace('_', '-')}={value}" for key, value in request.items() if value is not None]

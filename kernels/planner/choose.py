@@ -24,7 +24,7 @@ HOPPER_TILES = [
     *(Tile("hopper", True, 128, columns) for columns in (64, 128, 160)),
     *(Tile("hopper", True, 256, columns) for columns in (32, 128, 160)),
 ]
-THIN_TILES = [Tile("thin", False, 64, columns) for columns in (32, 64)]
+THIN_TILE = Tile("thin", False, 64, 64)
 NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
 
 
@@ -40,7 +40,7 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
         if name == "im2col" and problem.phases > 1:
             continue
         if name == "direct" and problem.source.channels <= 8 and problem.phases == 1 and not problem.shortcut_channels:
-            yield from (Choice(name, tile) for tile in THIN_TILES)
+            yield Choice(name, THIN_TILE)
             continue
         haloed = name == "direct"
         on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))

@@ -54,11 +54,10 @@ def test_tile(cuda, tile, splits):
         check(cuda, linears(), lambda problem: Choice("gemm", tile, splits))
 
 
-@pytest.mark.parametrize("tile", choose.THIN_TILES, ids=lambda tile: str(tile.columns))
-def test_thin_tile(cuda, tile):
+def test_thin_tile(cuda):
     blocks, x = Blocks(), ops.placeholder("x", (2, 61, 37, 3))
     h = blocks.conv(x, 72, size=5, stride=2) + ops.placeholder("time", (2, 1, 1, 72))
-    check(cuda, ops.Graph({"out": blocks.group_norm(h)}), lambda problem: Choice("direct", tile))
+    check(cuda, ops.Graph({"out": blocks.group_norm(h)}), lambda problem: Choice("direct", choose.THIN_TILE))
 
 
 @pytest.mark.parametrize("warpgroups", attention.WAVE_COSTS)
