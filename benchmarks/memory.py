@@ -17,9 +17,9 @@ SIZES = [("sd1", 512, 768), ("sd1", 768, 1024), ("sdxl", 1024, 1280)]
 CAPS = [("sdxl", 1024, 1024, 2), ("sdxl", 1024, 1024, 6.5), ("sd1", 2048, 2048, 2)]
 
 
-def draw(folder: Path, model: str, width: int, height: int, steps: int, *options: object) -> Any:
+def draw(folder: Path, model: str, width: int, height: int, *options: object) -> Any:
     """Two pictures, so that no time is that of a first run alone."""
-    request = ["-m", f"seeded:{model}", "-p", "a lighthouse", "-s", 0, "-W", width, "-H", height, "--steps", steps]
+    request = ["-m", f"seeded:{model}", "-p", "a lighthouse", "-s", 0, "-W", width, "-H", height, "--steps", 20]
     return sdcli("txt2img", *request, "-b", 2, "-o", folder, *options)
 
 
@@ -27,7 +27,7 @@ def method_table(folder: Path) -> str:
     rows = []
     for model, width, height in SIZES:
         for method in METHODS:
-            result = draw(folder, model, width, height, 20, "--conv-method", method)
+            result = draw(folder, model, width, height, "--conv-method", method)
             cells = [f"{model}, {width}x{height}", method]
             for stage in ("sampling", "decode"):
                 cells += [f"{500 * result['timings'][f'{stage}_s']:.1f}", f"{result['memory'][f'{stage}_mib']:,.0f}"]
@@ -38,7 +38,7 @@ def method_table(folder: Path) -> str:
 def cap_table(folder: Path) -> str:
     rows = []
     for *job, cap in CAPS:
-        free, capped = draw(folder, *job, 8), draw(folder, *job, 8, "--max-vram", cap)
+        free, capped = draw(folder, *job), draw(folder, *job, "--max-vram", cap)
         agreement = f"{psnr(difference(free['images'][0]['path'], capped['images'][0]['path'])):.1f}"
         for result, limit, decibels in ((free, "none", ""), (capped, str(cap), agreement)):
             step_ms = 1000 * result["timings"]["sampling_s"] / result["steps"]
