@@ -17,6 +17,7 @@ from sdcli.kernels.errors import Error
 class Made:
     task: Task
     encode: Callable[[], bytes]  # left for another thread to call
+    pixels: int
     report: Report
 
 
@@ -27,7 +28,9 @@ def make(engine: Engine, task: Task, *, metadata: bool, progress: Progress | Non
         return Failure(task.line, str(error))
     except MemoryError:
         return Failure(task.line, OUT_OF_MEMORY)
-    return Made(task, partial(result.pictures[0].encode, Path(task.file).suffix, metadata=metadata), result.report)
+    (picture,) = result.pictures
+    encode = partial(picture.encode, Path(task.file).suffix, metadata=metadata)
+    return Made(task, encode, picture.image.width * picture.image.height, result.report)
 
 
 def make_all(

@@ -44,7 +44,7 @@ class Run:
                     self._fail(outcome)
                 else:
                     report.add(outcome.report)
-                    writer.submit(outcome.encode, partial(self._store, outcome))
+                    writer.submit(outcome.encode, partial(self._store, outcome), outcome.pixels)
                 progress(done)
 
     def _store(self, made: Made, data: bytes) -> None:

@@ -115,7 +115,7 @@ def _make(
     with Writer() as writer, ProgressBar() as progress:
         for index, picture in enumerate(engine.stream(request, report, progress)):
             encoder = partial(picture.encode, destination.extension, metadata=not output.no_metadata)
-            writer.submit(encoder, partial(store, picture.seed))
+            writer.submit(encoder, partial(store, picture.seed), picture.image.width * picture.image.height)
             if index == 0 and earlier.sources:
                 for difference in earlier.differences(picture.record()):
                     notice(difference)

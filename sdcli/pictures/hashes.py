@@ -70,7 +70,7 @@ def _sha256(path: Path, lora: bool) -> str:
             file.seek(8 + int.from_bytes(start[:8], "little"))
         else:
             file.seek(0)
-        digest = hashlib.sha256()
-        while block := file.read(1 << 23):  # large blocks, so that this thread seldom asks for the interpreter
-            digest.update(block)
+        digest, block = hashlib.sha256(), memoryview(bytearray(1 << 23))  # large, to ask seldom for the interpreter
+        while count := file.readinto(block):
+            digest.update(block[:count])
     return digest.hexdigest()

@@ -60,16 +60,18 @@ class Writer:
     """Encodes several pictures at once, and stores them one by one, in order. Leaving its `with` block waits for all."""
 
     _THREADS = 4
+    _BACKLOG_PIXELS = 10 * 2**20  # lets drawing go on while the first picture waits for a new model's hash
 
     def __init__(self) -> None:
         self._encoders, self._storer = ThreadPoolExecutor(self._THREADS), ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
 
-    def submit(self, encode: Callable[[], bytes], store: Callable[[bytes], None]) -> None:
+    def submit(self, encode: Callable[[], bytes], store: Callable[[bytes], None], pixels: int) -> None:
         """Raises an earlier picture's failure. Waits if the threads are far behind, which keeps memory flat."""
         encoded = self._encoders.submit(encode)
         self._pending.append(self._storer.submit(lambda: store(encoded.result())))
-        while self._pending and (self._pending[0].done() or len(self._pending) > self._THREADS):
+        most = max(self._THREADS, self._BACKLOG_PIXELS // max(pixels, 512 * 512))
+        while self._pending and (self._pending[0].done() or len(self._pending) > most):
             self._pending.popleft().result()
 
     def __enter__(self) -> Self:

@@ -1,8 +1,10 @@
 import errno
 import os
 import struct
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from sdcli.engine.pixels import to_image
 from sdcli.errors import FileError
 from sdcli.files import atomic_write
 from sdcli.pictures.reading import read_mask, read_picture
-from sdcli.pictures.saving import ContactSheet, Destination
+from sdcli.pictures.saving import ContactSheet, Destination, Writer
 from tests.sdcli.support import files
 
 INPUTS = {
@@ -133,3 +135,17 @@ def test_contact_sheet_stays_small():
         sheet.add(Image.new("RGB", (16, 8), (level, 0, 0)))
     assert sheet.image.size == (4095, 1364)
     assert np.array(sheet.image)[::682, ::1365, 0].tolist() == [[0, 1, 2], [3, 4, 255]]
+
+
+def test_drawing_goes_on_while_an_early_picture_waits_and_the_order_holds():
+    released, stored = threading.Event(), []
+
+    def encode(number):
+        assert released.wait(10)
+        return number
+
+    with Writer() as writer:
+        for number in range(30):
+            writer.submit(partial(encode, number), stored.append, 512 * 512)
+        released.set()
+    assert stored == list(range(30))
