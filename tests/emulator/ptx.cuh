@@ -100,3 +100,9 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
     for (int i = 0; i < 32; ++i) accumulate(lane(i).d, i, a, b);
   });
 }
+
+DEVICE bool any_lane(bool holds) {
+  for (int lanes = 1; lanes < 32; lanes *= 2) holds |= shuffle_xor(holds, lanes);
+  return holds;
+}
+DEVICE int __float_as_int(float x) { return __builtin_bit_cast(int, x); }

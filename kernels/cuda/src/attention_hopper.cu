@@ -79,11 +79,12 @@ struct Block {
       Softmax<Keys, Values> softmax;
       u32 weights[Keys / 16][4];
 
-      const auto weigh = [&](int first_key) {
+      const auto weigh = [&](int first_key, bool is_first) {
         pin(softmax.scores);
         k.release();
         softmax.mask(a, queries, first_query, first_key);
-        softmax.exponentiate(a.scale);
+        softmax.settle(a.scale, is_first);
+        softmax.exponentiate();
       };
       const auto keep_weights = [&] {
 #pragma unroll
@@ -97,7 +98,7 @@ struct Block {
 
       start_scores(softmax.scores, own_queries, k.take(k.kLoaded));
       await_wgmmas<0>();
-      weigh(0);
+      weigh(0, true);
       keep_weights();
 #pragma unroll 1
       for (int first = Keys; first < queries.keys; first += Keys) {
@@ -107,7 +108,7 @@ struct Block {
         start_output(softmax.out, weights);
         signal_threads(next_turn, 256);
         await_wgmmas<1>();
-        weigh(first);
+        weigh(first, false);
         await_output();
         softmax.rescale();
         keep_weights();

@@ -80,9 +80,11 @@ __global__ void __launch_bounds__(128) attention_portable(const __grid_constant_
     for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
 #pragma unroll
     for (int s = 0; s < Strips; ++s) {
-      strips[s].exponentiate(a.scale);
+      strips[s].settle(a.scale, first == 0);
       strips[s].rescale();
     }
+#pragma unroll
+    for (int s = 0; s < Strips; ++s) strips[s].exponentiate();
 #pragma unroll
     for (int slice = 0; slice < Keys / 16; ++slice) {
       u32 weights[Strips][4];

@@ -44,6 +44,8 @@ DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
 }
 
+DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
+
 // Barrier 0 is __syncthreads().
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

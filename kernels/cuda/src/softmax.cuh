@@ -35,7 +35,11 @@ template <int Keys, int Values>
 struct Softmax {
   float scores[Keys / 2];
   float out[Values / 2] = {};
-  float peak[2] = {-1e30f, -1e30f}, total[2] = {}, decay[2];
+  float level[2], total[2] = {};  // a weight is 2^(score - level)
+  float decay[2];
+  bool level_rose;
+
+  DEVICE float& score_at(int row, int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; }
 
   DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
     if (!a.causal && first_key + Keys <= queries.keys) return;
@@ -45,31 +49,48 @@ struct Softmax {
       const int visible = (a.causal ? min(queries.keys, query + 1) : queries.keys) - first_key - threadIdx.x % 4 * 2;
 #pragma unroll
       for (int i = 0; i < Keys / 4; ++i)
-        if (i / 2 * 8 + i % 2 >= visible) scores[i / 2 * 4 + 2 * row + i % 2] = -3e38f;
+        if (i / 2 * 8 + i % 2 >= visible) score_at(row, i) = -3e38f;
     }
   }
 
-  // Turns the scores into weights, relative to the largest so far.
-  DEVICE void exponentiate(float scale) {
+  DEVICE float peak(int row) {
+    float largest[2] = {score_at(row, 0), score_at(row, 1)};  // two chains, to hide latency
+#pragma unroll
+    for (int i = 2; i < Keys / 4; ++i) largest[i % 2] = fmaxf(largest[i % 2], score_at(row, i));
+    return reduce<4, Max>(fmaxf(largest[0], largest[1]));
+  }
+
+  // Makes the scores relative to the level. That starts at the first tile's peak, and rises only when a score passes it
+  // by far. So most tiles need no peak for each row, and no rescaling.
+  DEVICE void settle(float scale, bool is_first) {
+    constexpr float kHeadroom = 8;
+    if (is_first) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
+    int largest[2] = {};  // positive floats compare as their bits do, which Hopper takes three at a time
+#pragma unroll
+    for (int i = 0; i < Keys / 2; ++i) {
+      scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
+      largest[i / 2 % 2] = max(largest[i / 2 % 2], __float_as_int(scores[i]));
+    }
+    level_rose = !is_first && any_lane(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
+    if (!level_rose) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float largest[2] = {scores[2 * row], scores[2 * row + 1]}, sum[2] = {};  // two chains, to hide latency
+      const float rise = (level[row] + fmaxf(peak(row), 0.f)) - level[row];  // as far as the level's rounding lets it
+      level[row] += rise;
+      total[row] *= decay[row] = fast_exp2(-rise);
 #pragma unroll
-      for (int i = 2; i < Keys / 4; ++i) largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * row + i % 2]);
-      const float new_peak = fmaxf(peak[row], reduce<4, Max>(fmaxf(largest[0], largest[1])) * scale);
-      decay[row] = fast_exp2(peak[row] - new_peak);
-      peak[row] = new_peak;
-#pragma unroll
-      for (int i = 0; i < Keys / 4; ++i) {
-        float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-        score = fast_exp2(fmaf(score, scale, -new_peak));
-        sum[i % 2] = i < 2 ? score : sum[i % 2] + score;
-      }
-      total[row] = fmaf(total[row], decay[row], sum[0] + sum[1]);
+      for (int i = 0; i < Keys / 4; ++i) score_at(row, i) -= rise;
     }
+  }
+
+  // Turns settled scores into weights.
+  DEVICE void exponentiate() {
+#pragma unroll
+    for (int i = 0; i < Keys / 2; ++i) total[i / 2 % 2] += scores[i] = fast_exp2(scores[i]);
   }
 
   DEVICE void rescale() {
+    if (!level_rose) return;
 #pragma unroll
     for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
   }

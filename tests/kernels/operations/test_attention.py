@@ -30,6 +30,7 @@ ROWS = {
     "causal-as-in-clip": Case(2, (1, 77), 77, 2, 64, causal=True),
     "causal-diagonal-in-later-tiles": Case(1, (1, 150), 150, 1, 16, causal=True),
     "each-row-has-its-own-key-count": Case(3, (3, 5), 154, 2, 40, key_counts=(77, 154, 1)),
+    "later-tiles-pass-the-level-of-some-rows": Case(1, (4, 9), 500, 2, 40, deviation=3),
     "scores-in-the-millions": Case(1, (4, 5), 140, 1, 64, deviation=1000),
     "scores-in-the-millions-with-a-head-of-512": Case(1, (2, 5), 70, 1, 512, deviation=1000),
     "keys-past-the-end-outscore-real-ones": Case(1, (2, 5), 21, 2, 16, deviation=0.25, mean=8),
