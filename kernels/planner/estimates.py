@@ -29,7 +29,7 @@ class Costs(NamedTuple):
 
 
 # Fitted on an H200 to each layer's time within SD1.5, SDXL and the VAE, under the choices that come near to winning.
-HOPPER = Costs(4100, 0.788, 1.39, 0, 0, 0.185, 1.2, 1.39, 9.59, 659, 0.0981, 0.0264, 0.0053, 295)
+HOPPER = Costs(4100, 0.789, 0.88, 4.02, 4.36, 0.179, 1.28, 1.56, 11.2, 586, 0.0929, 0.0227, 0.0144, 638)
 PORTABLE = Costs(2580, 0.766, 1.92, 138, 399, 1.13, 3.23, 6.89, 1.73, 0, 0.111, 0.0437, 0.0298, 0)
 JOIN_SPLIT_US = 0.2
 THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp

@@ -101,8 +101,14 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   });
 }
 
-DEVICE bool any_lane(bool holds) {
-  for (int lanes = 1; lanes < 32; lanes *= 2) holds |= shuffle_xor(holds, lanes);
-  return holds;
+DEVICE u32 lanes_where(bool holds) {
+  u32 own = holds;
+  across_warp(own, [](auto lane) {
+    u32 bits = 0;
+    for (int i = 0; i < 32; ++i) bits |= lane(i) << i;
+    for (int i = 0; i < 32; ++i) lane(i) = bits;
+  });
+  return own;
 }
+
 DEVICE int __float_as_int(float x) { return __builtin_bit_cast(int, x); }

@@ -54,6 +54,7 @@ DEVICE void shrink_registers() {}
 template <int Count>
 DEVICE void grow_registers() {}
 DEVICE int warp_uniform(int value) { return value; }
+DEVICE bool elected() { return threadIdx.x % 32 == 0; }
 DEVICE void publish_shared() {}
 DEVICE void prefetch_map(const void*) {}
 DEVICE void signal_threads(int barrier, int threads) { emulator::pass_barrier(barrier, threads, false); }

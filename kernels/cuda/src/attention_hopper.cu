@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(co
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     shrink_registers<Warpgroups == 2 ? 40 : 24>();
-    if (threadIdx.x == 0) block.feed();
+    if (warp_uniform(threadIdx.x / 32) == 0 && elected()) block.feed();
   } else {
     grow_registers<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
     block.attend(warpgroup - 1);

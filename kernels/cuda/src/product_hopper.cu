@@ -2,7 +2,7 @@
 //
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
 //   one thread feeds a ring of weights, and need not wait for the previous kernel;
-//   one feeds a ring of input tiles by TMA, which supplies the padding;
+//   one warp feeds a ring of input tiles by TMA, which supplies the padding;
 //   two warps gather the epilogue's terms, a tile ahead;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
 //   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
@@ -72,23 +72,36 @@ struct Block {
     });
   }
 
+  // Finding a step's pixels takes one thread longer than a small tile takes to multiply, so each lane finds one step's.
   DEVICE void feed_inputs() {
     constexpr int kBoxes = Haloed ? 1 : kPatches, kBoxBytes = (Haloed ? kHaloPixels : 64) * kRowBytes;
     prefetch_map(&p.maps[0]);
-    await_previous_kernel();
+    bool started = false;
     each_tile([&](const Work& work) {
-      Pixel corners[kBoxes];
-#pragma unroll
-      for (int i = 0; i < kBoxes; ++i) corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
-      for (int index = work.first_step; index < work.end_step; ++index) {
+      for (int index = work.first_step + threadIdx.x; lanes_where(index < work.end_step); index += 32) {
         const Step step = step_at(p, index);
-        if (!needs_input(work, index, step)) continue;
-        const bool broadcast = p.sources[step.source].image_stride == 0;
-        const u32 slot = inputs.take(Inputs::kEmpty), barrier = inputs.expect(kBoxes * kBoxBytes);
+        Pixel corners[kBoxes];
 #pragma unroll
-        for (int i = 0; i < kBoxes; ++i)
-          load_box(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i].x + (Haloed ? 0 : step.dx),
-                   corners[i].y + (Haloed ? 0 : step.dy), broadcast ? 0 : corners[i].n, barrier);
+        for (int i = 0; i < kBoxes; ++i) {
+          corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
+          if (!Haloed) corners[i].x += step.dx, corners[i].y += step.dy;
+          if (p.sources[step.source].image_stride == 0) corners[i].n = 0;
+        }
+        u32 due = lanes_where(index < work.end_step && needs_input(work, index, step));
+        if (!started) await_previous_kernel();
+        started = true;
+#pragma unroll 1
+        for (; due; due &= due - 1) {
+          const u32 slot = inputs.take(Inputs::kEmpty);
+          if ((due & -due) == 1u << threadIdx.x) {
+            const u32 barrier = inputs.expect(kBoxes * kBoxBytes);
+#pragma unroll
+            for (int i = 0; i < kBoxes; ++i)
+              load_box(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i].x, corners[i].y,
+                       corners[i].n, barrier);
+          }
+          __syncwarp();
+        }
       }
     });
   }
@@ -185,9 +198,10 @@ __global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     shrink_registers<40>();
-    if (threadIdx.x == 0) block.feed_inputs();
-    if (threadIdx.x == 32) block.feed_weights();
-    if (threadIdx.x >= 64) block.feed_terms();
+    const int warp = warp_uniform(threadIdx.x / 32);
+    if (warp == 0) block.feed_inputs();
+    if (warp == 1 && elected()) block.feed_weights();
+    if (warp >= 2) block.feed_terms();
   } else if (Haloed && warpgroup == 3) {
     shrink_registers<72>();
     if (p.affine) block.normalize_inputs();

@@ -44,7 +44,7 @@ DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
 }
 
-DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
+DEVICE u32 lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
 
 // Barrier 0 is __syncthreads().
 DEVICE void sync_threads(int barrier, int threads) {

@@ -32,6 +32,13 @@ DEVICE void grow_registers() {
 // Tells the compiler that a value is the same across the warp, so that it stays in uniform registers.
 DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+// True in one lane. Under it the compiler knows that the copy engine's operands are the same across the warp.
+DEVICE bool elected() {
+  u32 is;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is));
+  return is;
+}
+
 // The other half of sync_threads: count as having arrived, and go on.
 DEVICE void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

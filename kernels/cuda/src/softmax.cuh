@@ -29,6 +29,20 @@ DEVICE Queries queries_at(const Attention& a, int item) {
   return {n, head, tile * Rows, value_tile * Values, a.causal ? min(keys, tile * Rows + Rows) : keys};
 }
 
+// Lane t of four neighbours gets word t of each, so that it can store 16 bytes at once.
+DEVICE uint4 transposed(u32* words) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2)
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (!(i & bit)) {
+        const bool upper = threadIdx.x & bit;
+        const u32 traded = shuffle_xor(upper ? words[i] : words[i + bit], bit);
+        words[i] = upper ? traded : words[i], words[i + bit] = upper ? words[i + bit] : traded;
+      }
+  return {words[0], words[1], words[2], words[3]};
+}
+
 // The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
 // lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
 template <int Keys, int Values>
@@ -71,7 +85,7 @@ struct Softmax {
       scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
       largest[i / 2 % 2] = max(largest[i / 2 % 2], __float_as_int(scores[i]));
     }
-    level_rose = !is_first && any_lane(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
+    level_rose = !is_first && lanes_where(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
     if (!level_rose) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -106,11 +120,17 @@ struct Softmax {
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + threadIdx.x % 32 / 4 + 8 * row;
       const float share = __fdividef(1.f, reduce<4, Sum>(total[row]));
-      u32* to = reinterpret_cast<u32*>(at(a.out, n, 0, query) + first_channel) + threadIdx.x % 4;
-      if (query < a.out.width)
+      half* to = at(a.out, n, 0, query) + first_channel;
+      u32 pairs[Values / 8];
 #pragma unroll
-        for (int j = 0; j < Values / 8; ++j)
-          to[4 * j] = pack_halves(out[4 * j + 2 * row] * share, out[4 * j + 2 * row + 1] * share);
+      for (int j = 0; j < Values / 8; ++j)
+        pairs[j] = pack_halves(out[4 * j + 2 * row] * share, out[4 * j + 2 * row + 1] * share);
+#pragma unroll
+      for (int j = 0; j < Values / 32 * 4; j += 4)
+        store_if(query < a.out.width, to + 8 * (j + threadIdx.x % 4), transposed(pairs + j));
+#pragma unroll
+      for (int j = Values / 32 * 4; j < Values / 8; ++j)
+        if (query < a.out.width) reinterpret_cast<u32*>(to)[4 * j + threadIdx.x % 4] = pairs[j];
     }
   }
 };
