@@ -23,16 +23,12 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a model as one self-contained GGUF or safetensors file."""
+    from sdcli.engine.loading import weight_format
     from sdcli.kernels.formats import is_quantized
-    from sdcli.models.errors import ModelError
     from sdcli.models.export import export, misfits
-    from sdcli.models.files.quantize import writable_format
     from sdcli.models.load import load_model
 
-    try:
-        format = writable_format(type)
-    except ModelError as error:
-        raise RequestError(f"--type {error}") from None
+    format = weight_format(type)
     as_gguf = output.suffix.lower() == ".gguf"
     if not as_gguf and output.suffix.lower() != ".safetensors":
         raise RequestError(f"The output must end in .gguf or .safetensors, and {output} does not.")

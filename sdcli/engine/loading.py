@@ -18,6 +18,16 @@ StrPath = str | os.PathLike[str]
 _log = logging.getLogger("sdcli")
 
 
+def weight_format(type: str) -> str:
+    from sdcli.models.errors import ModelError
+    from sdcli.models.files.quantize import writable_format
+
+    try:
+        return writable_format(type)
+    except ModelError as error:
+        raise RequestError(f"--type {error}") from None
+
+
 def load(
     model: StrPath | None = None,
     *,
@@ -50,7 +60,7 @@ def load(
         DEFAULT_MODEL if model is None else os.fspath(model),
         vae=None if vae is None else os.fspath(vae),
         diffusion_model=None if diffusion_model is None else os.fspath(diffusion_model),
-        weight_type=type,
+        weight_type=type and weight_format(type),
         prediction=prediction,
         probe_on=backend.result,
     )

@@ -60,6 +60,7 @@ BAD_INPUT = [
     (["--hires", "--hires-scale", "8", "-W", "2048"], 2, "16384x512"),
     (["--circular", "-W", "65"], 2, "multiples of 8"),
     (["--device", "gpu"], 2, "no device 'gpu'"),
+    (["--type", "q4_k"], 2, "can be read but not written"),
     (["--max-vram", "0"], 2, "--max-vram"),
     (["--device", "cuda"], 1, "no GPU was found"),
     (["--arch", "sm_86"], 1, "no GPU was found"),
