@@ -16,12 +16,12 @@ from sdcli.kernels.cuda.install import install, kernels_to_install
 from sdcli.kernels.cuda.memory import DeviceArray, Holdings, lay_out
 from sdcli.kernels.cuda.program import CudaProgram
 from sdcli.kernels.cuda.structs import encode
-from sdcli.kernels.errors import DeviceError, MemoryShortage
-from sdcli.kernels.planner.card import GIB, MIB, Card
+from sdcli.kernels.errors import DeviceError
+from sdcli.kernels.planner.card import MIB, Card
 from sdcli.kernels.planner.job import JobPlan, plan_job, total_bytes
 from sdcli.kernels.planner.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.planner.passes import THREADS, WEIGHTED_SUM
-from sdcli.kernels.planner.stage import Draft, StagePlan
+from sdcli.kernels.planner.stage import ANY_SIZE, Draft, StagePlan
 from sdcli.kernels.weights import Floats
 
 MARGIN = 320 * MIB  # of the free memory, for kernels, captured launches and the desktop
@@ -31,10 +31,10 @@ RECENT = 16  # plans and programs
 class Planning:
     """Plans for a card, which need not be present."""
 
-    def __init__(self, card: Card, budget: int) -> None:
+    def __init__(self, card: Card, budget: int, host_budget: int = ANY_SIZE) -> None:
         self.card, self.budget = card, budget
         drafts = lru_cache(RECENT)(partial(Draft, card))
-        self._plan = lru_cache(RECENT)(lambda stages: plan_job(drafts, dict(stages), budget))
+        self._plan = lru_cache(RECENT)(lambda stages: plan_job(drafts, dict(stages), budget, host_budget))
 
     @property
     def name(self) -> str:
@@ -47,21 +47,12 @@ class Planning:
 class CudaBackend(Planning):
     def __init__(self, device: Device, max_bytes: int | None = None) -> None:
         free = max(device.free_bytes() - MARGIN, 0)
-        super().__init__(device.card, free if max_bytes is None else min(free, max_bytes))
+        budget = free if max_bytes is None else min(free, max_bytes)
+        super().__init__(device.card, budget, psutil.virtual_memory().available)
         self._device, self._held = device, Holdings(device)
         weakref.finalize(self, self._held.release).atexit = False
         self._kernels: set[Kernel] = set()
         self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
-        self._host_bytes = psutil.virtual_memory().available
-
-    def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
-        plan = super().plan(stages)
-        if plan.memory.host > self._host_bytes:
-            raise MemoryShortage(
-                f"within {self.budget / GIB:.2f} GiB on the card this job needs {plan.memory.host / GIB:.1f} GiB of the "
-                f"host's memory, and {self._host_bytes / GIB:.1f} GiB is free: make the picture smaller"
-            )
-        return plan
 
     def load(self, plan: JobPlan, progress: Progress | None = None) -> Loaded:
         self._device.enter()

@@ -54,8 +54,12 @@ class Driver:
         return int(checked(result))
 
     def free(self, address: int, on_host: bool = False) -> None:
-        self.synchronize()
-        checked(cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(address))
+        checked(cu.cuCtxPushCurrent(self._context))  # the garbage collector may call this amid another GPU's work
+        try:
+            self.synchronize()
+            checked(cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(address))
+        finally:
+            cu.cuCtxPopCurrent()
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         checked(cu.cuMemcpyAsync(target, source, nbytes, self._stream))

@@ -24,7 +24,7 @@ Upload = tuple[int, Bytes]
 
 def kernels_to_install(recipes: Iterable[Recipe]) -> set[Kernel]:
     parts = [part for recipe in recipes if isinstance(recipe, Matrix) for part in recipe.parts]
-    gains = {launch.kernel for part in parts for launch in part.finding_gains(Address(EVERYWHERE))}
+    gains = {part.gains_kernel for part in parts if part.table.rescalings()}
     return {COLUMN_SUMS, *gains, *(part.kernel for part in parts)}
 
 

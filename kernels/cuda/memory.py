@@ -1,13 +1,16 @@
 """Who owns device memory: arenas, slabs of weights, and the caller's arrays."""
 
+import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import Self
 
 from sdcli.kernels.cuda.device import Action, Device
+from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.planner.job import JobPlan, total_bytes
 from sdcli.kernels.planner.recipes import Recipe
 
@@ -45,11 +48,11 @@ class Holdings:
             self.host_arena.resize(plan.host_arena_bytes)
 
     def release(self) -> None:
-        self.device.enter()
         self._end_era()
-        for slabs, arena in ((self.weights, self.arena), (self.host_weights, self.host_arena)):
-            slabs.keep_for([], 0)
-            arena.resize(0)
+        with suppress(DeviceError):  # a GPU that has failed refuses every call, and has said so once already
+            for slabs, arena in ((self.weights, self.arena), (self.host_weights, self.host_arena)):
+                slabs.keep_for([], 0)
+                arena.resize(0)
         self.pool.trim()
 
     def _end_era(self) -> None:
@@ -113,25 +116,32 @@ class Pool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.idle = defaultdict[int, list[int]](list)
+        weakref.finalize(self, _free_all, device, self.idle).atexit = False  # once its last array is gone too
 
     def array(self, shape: tuple[int, ...]) -> "DeviceArray":
         nbytes = 4 * prod(shape)
         address = self.idle[nbytes].pop() if self.idle[nbytes] else self._device.allocate(nbytes)
-        return DeviceArray(address, shape, Lease(self.idle[nbytes], address))
+        return DeviceArray(address, shape, Lease(self, nbytes, address))
 
     def trim(self) -> None:
-        for addresses in self.idle.values():
+        _free_all(self._device, self.idle)
+
+
+def _free_all(device: Device, idle: Mapping[int, list[int]]) -> None:
+    with suppress(DeviceError):
+        for addresses in [*idle.values()]:
             while addresses:
-                self._device.free(addresses.pop())
+                device.free(addresses.pop())
 
 
 @dataclass(eq=False)
 class Lease:
-    home: list[int]
+    pool: Pool
+    nbytes: int
     address: int
 
     def __del__(self) -> None:
-        self.home.append(self.address)
+        self.pool.idle[self.nbytes].append(self.address)
 
 
 @dataclass(frozen=True, eq=False)

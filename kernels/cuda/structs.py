@@ -13,6 +13,9 @@ SOURCE_FOLDER = Path(__file__).parent / "src"
 SCALARS = {"int": ctypes.c_int32, "u32": ctypes.c_uint32, "i64": ctypes.c_int64, "u64": ctypes.c_uint64,
            "float": ctypes.c_float, "double": ctypes.c_double}  # fmt: skip
 
+Resolve = Callable[[Address], int]
+EncodeMap = Callable[[TensorMap, int], bytes]
+
 
 @cache
 def sources() -> dict[str, bytes]:
@@ -43,24 +46,20 @@ def divisor(value: int) -> tuple[int, int, int]:
     return (2**32 * (2**shift - value)) // value + 1, shift, value
 
 
-def encode(launch: Launch, resolve: Callable[[Address], int], encode_map: Callable[[TensorMap, int], bytes]) -> bytes:
-    divisor_type = layout("Divisor")
-
-    def build(kind: Any, value: Any) -> Any:
-        if kind is divisor_type:
-            return divisor(value)
-        if isinstance(value, int | float):
-            return value
-        if isinstance(value, Address):
-            return resolve(value)
-        if isinstance(value, TensorMap):
-            return kind.from_buffer_copy(encode_map(value, resolve(value.data)))
-        if isinstance(value, list):
-            return tuple(build(kind._type_, item) for item in value)
-        return tuple(resolve(item) if isinstance(item, Address) else item for item in value)
-
+def encode(launch: Launch, resolve: Resolve, encode_map: EncodeMap) -> bytes:
     kind = layout(launch.kernel.argument)
-    filled = kind(
-        **{name: build(kind.types[name], value) for name, value in launch.fields.items() if value is not None}
-    )
+    given = ((name, value) for name, value in launch.fields.items() if value is not None)
+    filled = kind(**{name: _member(kind.types[name], value, resolve, encode_map) for name, value in given})
     return bytes(filled) + bytes(-ctypes.sizeof(kind) % 64)  # a struct with tensor maps is padded to their alignment
+
+
+def _member(kind: Any, value: Any, resolve: Resolve, encode_map: EncodeMap) -> Any:
+    if isinstance(value, int | float):
+        return divisor(int(value)) if kind is layout("Divisor") else value
+    if isinstance(value, Address):
+        return resolve(value)
+    if isinstance(value, TensorMap):
+        return kind.from_buffer_copy(encode_map(value, resolve(value.data)))
+    if isinstance(value, list):
+        return tuple(_member(kind._type_, item, resolve, encode_map) for item in value)
+    return tuple(resolve(item) if isinstance(item, Address) else item for item in value)

@@ -1,7 +1,7 @@
 """The plan of all of a job's stages under one budget. It gives up speed, rung by rung, and never accuracy."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -70,71 +70,86 @@ def _footprint(plan: StagePlan) -> int:
     return _scratch(plan) + total_bytes(plan.resident)
 
 
-def plan_job(draft_of: Drafts, stages: Mapping[str, Stage], budget: int) -> JobPlan:
+def plan_job(draft_of: Drafts, stages: Mapping[str, Stage], budget: int, host_budget: int) -> JobPlan:
     drafts = {name: draft_of(name, stage.graph, stage.method) for name, stage in stages.items()}
     spare = {name: stage.spare_bytes for name, stage in stages.items()}
     job = JobPlan({name: draft.fastest for name, draft in drafts.items()}, spare)
     if job.memory.peak <= budget:
         return job
 
-    def fitted(plans: dict[str, StagePlan], takes_turns: bool = False, in_turn: Iterable[str] = ()) -> JobPlan:
-        concessions = ["one network on the card at a time"] if takes_turns and len(stages) > 1 else []
-        for name, plan in plans.items():
-            concessions += [f"{name}: {phrase}" for phrase in _given_up(plan, drafts[name], name in in_turn)]
-        return JobPlan(plans, spare, takes_turns, tuple(concessions))
-
-    # Streaming the weights of a small network costs one pass over the bus, and spares reloading the largest.
     room = budget - (job.memory.peak - job.arena_bytes - total_bytes(job.resident))
-    largest, *others = sorted(stages, key=lambda name: -total_bytes(job.stages[name].recipes))
-    kept, streaming = set(job.stages[largest].recipes), dict[str, StagePlan]()
-    for name in [None, *others]:
-        if name:
-            streamed = frozenset(r for r in drafts[name].leanest.recipes if isinstance(r, Matrix) and r not in kept)
-            streaming[name] = drafts[name].lean(streamed, min(STREAM_WINDOW, job.arena_bytes // 3))
-        weights = total_bytes(JobPlan({**job.stages, **streaming}, spare).resident)
-        lean = fitted({each: streaming.get(each) or draft.within(room - weights) for each, draft in drafts.items()})
-        if lean.memory.peak <= budget:
-            return lean
+    for plans in _side_by_side(drafts, room):
+        job = JobPlan(plans, spare, False, _concessions(plans, drafts))
+        if job.memory.peak <= budget and job.memory.host <= host_budget:
+            return job
 
-    alone = {name: _alone(draft_of, name, stage, room) for name, stage in stages.items()}
-    in_turn = [name for name, (_, is_leaner) in alone.items() if is_leaner]
-    job = fitted({name: plan for name, (plan, _) in alone.items()}, True, in_turn)
+    plans = {name: _alone(draft_of, name, stage, room) for name, stage in stages.items()}
+    turns = ("one network on the card at a time",) if len(stages) > 1 else ()
+    job = JobPlan(plans, spare, True, turns + _concessions(plans, drafts))
+    allowed = f"{100 * (budget + 1) // GIB / 100:.2f} GiB"  # the cap was rounded down to bytes
     if job.memory.peak > budget:
-        needed, allowed = ceil_div(100 * job.memory.peak, GIB) / 100, 100 * budget // GIB / 100
         raise MemoryShortage(
-            f"this job needs at least {needed:.2f} GiB on the card, and {allowed:.2f} GiB may be used: "
-            "make the picture smaller, close other programs, or raise --max-vram"
+            f"this job needs at least {ceil_div(100 * job.memory.peak, GIB) / 100:.2f} GiB on the card, and {allowed} "
+            "may be used: make the picture smaller, close other programs, or raise --max-vram"
+        )
+    if job.memory.host > host_budget:
+        raise MemoryShortage(
+            f"within {allowed} on the card this job needs {job.memory.host / GIB:.1f} GiB of the host's memory, and "
+            f"{host_budget / GIB:.1f} GiB is free: make the picture smaller, close other programs, or raise --max-vram"
         )
     return job
 
 
-def _given_up(plan: StagePlan, draft: Draft, in_turn: bool) -> list[str]:
-    phrases = {
-        "methods with less scratch": not in_turn and plan.choices != draft.fastest.choices,
-        "guidance halves in turn": in_turn,
-        f"{total_bytes(plan.streamed) / MIB:.0f} MiB of weights streamed from the host": plan.streamed,
-        f"{plan.host_arena_bytes / MIB:.0f} MiB of activations kept on the host": plan.host_arena_bytes,
-    }
-    return [phrase for phrase, applies in phrases.items() if applies]
+def _concessions(plans: Mapping[str, StagePlan], drafts: Mapping[str, Draft]) -> tuple[str, ...]:
+    found = []
+    for name, plan in plans.items():
+        fastest = drafts[name].fastest
+        phrases = {
+            "methods with less scratch": plan.graph is fastest.graph and plan.choices != fastest.choices,
+            "guidance halves in turn": plan.graph is not fastest.graph,
+            f"{total_bytes(plan.streamed) / MIB:.0f} MiB of weights streamed from the host": plan.streamed,
+            f"{plan.host_arena_bytes / MIB:.0f} MiB of activations kept on the host": plan.host_arena_bytes,
+        }
+        found += [f"{name}: {phrase}" for phrase, applies in phrases.items() if applies]
+    return tuple(found)
 
 
-def _alone(draft_of: Drafts, name: str, stage: Stage, room: int) -> tuple[StagePlan, bool]:
-    """The fastest plan that fits the room, or else the smallest that there is; and whether it is the leaner graph's."""
+def _side_by_side(drafts: Mapping[str, Draft], room: int) -> Iterator[dict[str, StagePlan]]:
+    """Ever leaner plans that keep the largest network on the card. Streaming another costs one pass over the bus."""
+    largest, *others = sorted(drafts.values(), key=lambda draft: -total_bytes(draft.fastest.recipes))
+    kept, streaming = set(largest.fastest.recipes), dict[Draft, StagePlan]()
+    window = min(STREAM_WINDOW, max(draft.leanest.arena_bytes for draft in drafts.values()) // 3)
+
+    def attempt() -> dict[str, StagePlan]:
+        weights = total_bytes({r for draft in drafts.values() for r in streaming.get(draft, draft.fastest).resident})
+        return {name: streaming.get(draft) or draft.within(room - weights) for name, draft in drafts.items()}
+
+    yield attempt()
+    for draft in others:
+        plan = draft.within(room - total_bytes(kept))
+        if kept.isdisjoint(plan.recipes):  # a second pass runs the largest network again
+            streamed = frozenset(recipe for recipe in plan.recipes if isinstance(recipe, Matrix))
+            streaming[draft] = draft.plan(plan.choices, streamed, window)
+            yield attempt()
+
+
+def _alone(draft_of: Drafts, name: str, stage: Stage, room: int) -> StagePlan:
+    """The fastest plan whose weights and scratch fit the room, or else the smallest that there is."""
     draft = draft_of(name, stage.graph, stage.method)
     weights = total_bytes(draft.fastest.recipes)
     if _footprint(plan := draft.within(room - weights)) <= room:
-        return plan, False
+        return plan
 
     # Halves in turn would stream every weight twice, so they are taken only where they end the shortage.
     halves = draft_of(name, stage.leaner(), stage.method) if stage.leaner else None
     if halves and _footprint(plan := halves.within(room - weights)) <= room:
-        return plan, True
+        return plan
     # Streamed weights cross the bus once; activations kept on the host cross it several times.
     if _footprint(plan := _streaming(draft, room)) <= room:
-        return plan, False
+        return plan
     if halves and _footprint(plan := _streaming(halves, room)) <= room:
-        return plan, True
-    return _spilling(halves or draft, room, weights), halves is not None
+        return plan
+    return _spilling(halves or draft, room, weights)
 
 
 def _spilling(draft: Draft, room: int, weights: int) -> StagePlan:

@@ -76,6 +76,10 @@ class Part:
     def kernel(self) -> Kernel:
         return Kernel.of("pack.cu", "pack", "Pack", f"Format::{self.weight.stored.format}", self.is_plain)
 
+    @property
+    def gains_kernel(self) -> Kernel:
+        return Kernel.of("pack.cu", "find_gains", "Pack", f"Format::{self.weight.stored.format}")
+
     def fields(self, payload: Address) -> dict[str, object]:
         weight = self.weight
         return dict(
@@ -86,9 +90,8 @@ class Part:
 
     def finding_gains(self, payload: Address) -> Iterator[Launch]:
         for index, by_channel in self.table.rescalings().items():
-            kernel = Kernel.of("pack.cu", "find_gains", "Pack", f"Format::{self.weight.stored.format}")
             blocks = ceil_div(self.weight.shape[1], 8) if by_channel else self.weight.shape[0]
-            yield Launch(kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
+            yield Launch(self.gains_kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
 
     def payload(self) -> Iterator[tuple[int, Bytes]]:
         yield 0, self.weight.stored.read()

@@ -20,6 +20,7 @@ ANY_SIZE = 2**63
 
 @dataclass(frozen=True, eq=False)
 class StagePlan:
+    graph: Graph
     choices: Mapping[Tensor, Choice]
     hoisted: Sequence[Launch]
     launches: Sequence[Launch]
@@ -105,8 +106,8 @@ class Draft:
         on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in kept}
         on_card = {block: span for block, span in spans.items() if block not in on_host}
         return StagePlan(
-            choices, lowered.hoisted, lowered.launches, lowered.inputs, steady, lowered.outputs, list(lowered.recipes),
-            streamed, *place(on_card), *place(on_host),
+            self._graph, choices, lowered.hoisted, lowered.launches, lowered.inputs, steady, lowered.outputs,
+            list(lowered.recipes), streamed, *place(on_card), *place(on_host),
         )  # fmt: skip
 
 

@@ -93,6 +93,7 @@ struct Block {
 #pragma unroll 1
         for (; due; due &= due - 1) {
           const u32 slot = inputs.take(Inputs::kEmpty);
+          __syncwarp();  // or the slot could go round again before a late lane has seen it empty
           if ((due & -due) == 1u << threadIdx.x) {
             const u32 barrier = inputs.expect(kBoxes * kBoxBytes);
 #pragma unroll
@@ -100,7 +101,6 @@ struct Block {
               load_box(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i].x, corners[i].y,
                        corners[i].n, barrier);
           }
-          __syncwarp();
         }
       }
     });

@@ -11,6 +11,7 @@ from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.backend import CudaBackend, Planning
 from sdcli.kernels.devices import imagine_cuda
 from sdcli.kernels.errors import MemoryShortage
+from sdcli.kernels.planner.card import typical_card
 from sdcli.kernels.planner.launch import Buffer
 from sdcli.kernels.planner.place import place
 from tests.emulator.device import Emulator
@@ -122,6 +123,14 @@ def test_the_largest_network_stays_while_streaming_the_others_is_enough():
     plan = imagine_cuda("sm_86", whole.memory.peak - 2**19).plan(stages)
     assert not plan.takes_turns and plan.stages["small"].streamed and not plan.stages["large"].streamed
 
+    with_no_host_memory = Planning(typical_card("sm_86"), whole.memory.peak - 2**19, 0).plan(stages)
+    assert with_no_host_memory.takes_turns and not with_no_host_memory.memory.host
+
+
+def test_a_job_that_cannot_fit_the_host_is_refused_with_the_cap_as_it_was_given():
+    with pytest.raises(MemoryShortage, match=r"within 0\.30 GiB on the card this job needs 0\.\d GiB of the host's"):
+        Planning(typical_card("sm_86"), int(0.3 * 2**30), 2**20).plan({"test": Stage(chain(0, 2048, 32, 1))})
+
 
 def test_keys_and_values_are_the_last_to_leave_the_card():
     blocks, x = Blocks(), ops.placeholder("x", (1, 128, 128, 4))
@@ -143,7 +152,7 @@ def test_a_job_that_cannot_fit_is_refused_with_an_amount_that_is_enough(side):
 
 
 def test_a_dropped_back_end_gives_its_memory_back():
-    backend, graph = CudaBackend(device := Emulator("sm_90")), chain(0, 4, 32, 1)
+    backend, graph = CudaBackend(device := Emulator("sm_90")), Blocks().unet(4, 4)
     results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph))
     assert device.allocations
     del backend
