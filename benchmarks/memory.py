@@ -3,6 +3,7 @@
 python -m benchmarks.memory
 """
 
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from benchmarks.common import difference, markdown, psnr, sdcli
 from sdcli.kernels.cuda.context import open_context
 from sdcli.kernels.cuda.driver import Driver
-from sdcli.kernels.planner.card import GIB, MIB
+from sdcli.kernels.planner.card import GIB
 
 METHODS = ("auto", "im2col", "direct", "implicit")
 SIZES = [("sd1", 512, 768), ("sd1", 768, 1024), ("sdxl", 1024, 1280)]
@@ -47,15 +48,18 @@ def cap_table(folder: Path) -> str:
     return markdown(["Model and size", "Cap, GiB", "Peak MiB", "Step, ms", "dB against no cap", "Given up"], rows)
 
 
-def bus_rate() -> str:
+def copy_rates() -> str:
     driver = Driver(open_context(0), None)
-    card, host = driver.allocate(GIB), driver.allocate(GIB, on_host=True)
-    ms = min(driver.milliseconds(lambda: driver.copy(card, host, GIB)) for _ in range(3))
-    return f"{driver.card.name}; a copy from pinned memory moves {GIB / MIB / ms:.1f} MiB a millisecond."
+    target, card, host = (driver.allocate(GIB, on_host) for on_host in (False, False, True))
+    within, across = (
+        min(driver.milliseconds(partial(driver.copy, target, source, GIB)) for _ in range(5)) / 1000
+        for source in (card, host)
+    )
+    return f"{driver.card.name}: a copy reads and writes {2 / within:,.0f} GiB/s; the bus moves {1 / across:.1f} GiB/s."
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         for table in (method_table, cap_table):
             print(table(Path(scratch)), end="\n\n", flush=True)
-    print(bus_rate())
+    print(copy_rates())
