@@ -28,6 +28,7 @@ _RECORD_TYPES: dict[str, Callable[[Any], bool]] = {
     "scheduler": lambda value: value is None or type(value) is str,
 }
 _PREDICTIONS: dict[str, Prediction] = {"epsilon": "eps", "eps": "eps", "v": "v", "v_prediction": "v", "sample": "x0"}
+_STEPS = re.compile(r"(?i)(?<![v\d])([1-9]\d?)[-_ ]?step(?!s?[\d=])")  # "8step", but not a trainer's "v1-step00002000"
 
 
 def settle(
@@ -40,6 +41,9 @@ def settle(
     """`sources` is the UNet's checkpoint, then the rest of the model's if that is another."""
     family, own = architecture.family, sources[0]
     settings = _few_step(architecture, own)
+    # A file that holds only a UNet has lost its markers, so the model's stand in. Published few-step UNets had none.
+    if set(own.networks) - {"unet"} or _is_sdxl_turbo(own) or re.match(r" sd ?xl ?lightning ", _words(own)):
+        sources = [own]
 
     def predictions() -> Iterator[tuple[Prediction, str]]:
         if override:
@@ -50,15 +54,16 @@ def settle(
         if family is SD2 and own.files:
             yield from _sd2_predictions(architecture, own, settings)
             yield probe(), "by a trial run of the UNet"
-        for source in sources[1:]:  # files that hold only a UNet have lost their markers
+        for source in sources[1:]:
             yield from ((kind, f"{why}, in {source.name}") for kind, why in _stated_predictions(source))
         yield "eps", "nothing says otherwise"
 
     prediction, why = next(predictions())
     settings = _because(settings, "prediction", why, prediction=prediction)
     speakers = sources[:1] if next(_stated_predictions(own), None) else sources
-    if prediction != "eps" and (why_zero := next(filter(None, map(_zero_snr, speakers)), None)):
-        settings = _because(settings, "zero_snr", why_zero, zero_snr=True)
+    if why := next(filter(None, map(_zero_snr, speakers)), ""):
+        usable = prediction != "eps"  # with no signal left, the noise says nothing of the picture
+        settings = _because(settings, "zero_snr", why if usable else f"eps cannot follow {why}", zero_snr=usable)
 
     if "size" not in settings.reasons:
         usual = (768, "usual for SD 2.x with v") if (family, prediction) == (SD2, "v") else None
@@ -144,8 +149,10 @@ def _zero_snr(checkpoint: Checkpoint) -> str | None:
 def _stated_size(checkpoint: Checkpoint) -> tuple[int, str] | None:
     if record := _record(checkpoint):
         return record["size"], _RECORDED
-    cells = checkpoint.configs.get("unet", {}).get("sample_size")
-    if type(cells) is int and _RECORD_TYPES["size"](cells * ZOOM):
+    config = checkpoint.configs.get("unet", {})
+    cells, early = config.get("sample_size"), re.match(r"0\.[0-8]\.", str(config.get("_diffusers_version")))
+    # Before 0.9, diffusers wrote 32 for models of 512 px.
+    if type(cells) is int and _RECORD_TYPES["size"](cells * ZOOM) and not (early and cells < 64):
         return cells * ZOOM, "the UNet's configuration"
     square = re.fullmatch(r"(\d{2,4})x\1", checkpoint.metadata.get("modelspec.resolution", ""))
     return (int(square[1]), "modelspec metadata") if square and _RECORD_TYPES["size"](int(square[1])) else None
@@ -160,11 +167,13 @@ def _words(checkpoint: Checkpoint) -> str:
 def _is_sd_turbo(checkpoint: Checkpoint) -> bool:
     """Its single file alone in the family keeps the text encoder where SDXL's code puts it."""
     by_names = "conditioner.embedders.0.model.ln_final.weight" in checkpoint.listed
-    return by_names or " sd turbo " in _words(checkpoint) or _has_turbo_configuration(checkpoint)
+    return by_names or bool(re.search(r" (?:sd)?turbo ", _words(checkpoint))) or _has_turbo_configuration(checkpoint)
 
 
 def _is_sdxl_turbo(checkpoint: Checkpoint) -> bool:
-    by_name = re.search(r"^ sd ?xl turbo | stable diffusion xl turbo ", _words(checkpoint))
+    by_name = re.match(r"(?i)sd[-_ ]?xl[-_ ]?turbo(?!(?-i:[a-z]))", checkpoint.name) or re.search(
+        r" stable diffusion xl (?:\d+ )*turbo ", _words(checkpoint)
+    )
     return bool(by_name) or _has_turbo_configuration(checkpoint)
 
 
@@ -179,7 +188,7 @@ def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:
     """The family's settings, with those of a distilled model if it shows itself one. Most do so only by name."""
     family, words = architecture.family, _words(checkpoint)
     usual = Settings("eps", False, family.size, family.latent_scale)
-    named = re.search(r" ([1-9]\d?) steps? ", words)
+    named = _STEPS.search(checkpoint.name)
 
     def recipe(why: str, steps: int, cfg_scale: float, sampler: str, scheduler: str) -> Settings:
         return _because(usual, "few_step", why, steps=steps, cfg_scale=cfg_scale, sampler=sampler, scheduler=scheduler)

@@ -18,6 +18,7 @@ from sdcli.models.networks.clip import HEAD_SIZE
 from sdcli.models.probe import probe_prediction
 from sdcli.models.seeded import ARCHITECTURES, seeded_checkpoint
 from sdcli.models.settings import Prediction, Settings
+from sdcli.models.tokenizer import VOCABULARY
 from sdcli.models.weights import Weights
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -79,7 +80,15 @@ def assemble(
     settings = settle(
         architecture, sources, origins["vae"], prediction, lambda: probe_prediction(model, unet.files, probe_on)
     )
-    return replace(model, settings=settings)
+    return replace(model, settings=replace(settings, reasons={**settings.reasons, **_added_words(whole)}))
+
+
+def _added_words(checkpoint: Checkpoint) -> dict[str, str]:
+    """Trainers append rows for new words, which our tokenizer never reaches."""
+    table = checkpoint.tensors.get("text.embeddings.token_embedding.weight")
+    if table is None or table.shape[:1] <= (VOCABULARY,):
+        return {}
+    return {"vocabulary": "words added to it are not read: give their embeddings to --embd-dir"}
 
 
 def _read_architecture(origins: dict[str, Checkpoint]) -> Architecture:

@@ -24,10 +24,11 @@ class Settings:
         """Each setting with its reason. Those that rest on no evidence are the usual ones, and are left out."""
         phrases = {
             "prediction": f"{self.prediction}-prediction",
-            "zero_snr": "zero terminal SNR",
+            "zero_snr": "zero terminal SNR" if self.zero_snr else "no zero terminal SNR",
             "size": f"{self.size} px",
             "few_step": f"{self.steps}-step {self.sampler} at CFG {self.cfg_scale or 1:g}",
             "latent_scale": f"latent scale {self.latent_scale:g}",
+            "vocabulary": "CLIP's own vocabulary",
         }
         return [f"{phrase} ({self.reasons[key]})" for key, phrase in phrases.items() if key in self.reasons]
 

@@ -52,6 +52,8 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
         for name in path.absolute().relative_to(nearest).parts:
             with suppress(FileNotFoundError):
                 (nearest / name).lstat()  # raises if the name is too long
+    if path.is_dir():
+        raise FileError(f"Cannot write {path}: it is a folder.")
     if os.path.lexists(path) and not overwrite:
         raise NameTaken(path)
 

@@ -26,27 +26,29 @@ class Misfit(Exception):
     """The tensors do not make a change of the layer's shape."""
 
 
-def patches_for(weight: Weight, factors: Factors, strength: float) -> tuple[Patch, ...]:
+def patches_for(weight: Weight, factors: Factors, strength: float, stated: float | None) -> tuple[Patch, ...]:
+    """`stated` is a scale from outside the tensors. It serves where they hold no alpha."""
     size = weight.shape[0], prod(weight.shape[1:])
     try:
         magnitudes = factors.get("dora_scale", factors.get("lora_magnitude_vector"))
         if magnitudes is None or not strength:
-            change = _change(factors, size, strength)
+            change = _change(factors, size, strength, stated)
             return (change,) if strength else ()
         by_column = "dora_scale" in factors and magnitudes.ndim > 1 and len(magnitudes) == 1
         if magnitudes.size != weight.shape[by_column]:
             raise Misfit
-        return (Decomposed(_change(factors, size, 1), magnitudes.astype(np.float32).reshape(-1), by_column, strength),)
+        change = _change(factors, size, 1, stated)
+        return (Decomposed(change, magnitudes.astype(np.float32).reshape(-1), by_column, strength),)
     except (LookupError, ValueError):  # a factor is missing, or NumPy cannot combine the shapes
         raise Misfit from None
 
 
-def _change(factors: Factors, size: tuple[int, int], strength: float) -> Change:
+def _change(factors: Factors, size: tuple[int, int], strength: float, stated: float | None) -> Change:
     def scale(rank: int) -> float:
         alpha = float(factors["alpha"].item()) if "alpha" in factors else 0
         if not isfinite(alpha):
             raise Misfit
-        return strength * (alpha / rank if alpha and rank else 1)
+        return strength * (alpha / rank if alpha and rank else stated or 1)
 
     def pair(name: str) -> LowRank:
         core = factors.get(name.replace("_w", "_t"))

@@ -1,6 +1,5 @@
 """LoRA and its relatives, as a function from a model to another. The stored weights are never changed."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
-from sdcli.kernels.weights import Factor, Floats, Stored, Weight
+from sdcli.kernels.weights import Factor, Stored, Weight
 from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
+from sdcli.models.adapters.peft import PeftConfig
 from sdcli.models.errors import ModelError
 from sdcli.models.families import FAMILIES
 from sdcli.models.files.containers import open_file
@@ -20,7 +20,6 @@ from sdcli.models.files.kinds import trained_family
 from sdcli.models.files.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
-_PEFT_METADATA = "lora_adapter_metadata"
 _THREADS = 8  # for files whose factors must be converted, such as BF16
 
 # Each writer's ending of a tensor's name, and the role that it means.
@@ -36,7 +35,8 @@ _ENDINGS = {
 _BIAS_ENDINGS = (".diff_b", ".b_norm")
 _ENDING = re.compile(f"(?:{'|'.join(map(re.escape, [*_ENDINGS, *_BIAS_ENDINGS]))})$")
 _NETWORK = re.compile(
-    r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_)|(?P<text>lora_te1?_|text_encoder_)"
+    r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_)|"
+    r"(?P<text>lora_te1?_|text_encoder_|(?=text_model_|encoder_layers_))"
     r"|lora_unet_|lycoris_|unet_|(?:model_)?diffusion_model_|)(?:text_model_)?"
 )
 _TEXT_LAYER = re.compile(
@@ -108,15 +108,15 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
             strays.append(name)
     if not any(map(_parse, contents.tensors)):
         raise ModelError(f"{lora.path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
-    peft = _peft_config(contents.metadata, lora.path)
+    peft = PeftConfig(lora.path, contents.metadata)
 
     def patch(name: str) -> Weight | None:
         strength = lora.unet_strength if network_of(name) == "unet" else lora.text_strength
         try:
             factors = {role: _values(tensor) for role, tensor in layers[name].items()}
-            if peft and "alpha" not in factors and (down := layers[name].get("lora_down")) and down.shape:
-                factors["alpha"] = _peft_alpha(peft, name, down.shape[0])
-            return replace(named[name], patches=named[name].patches + patches_for(named[name], factors, strength))
+            rank = next(iter(factors["lora_down"].shape), None) if "lora_down" in factors else None
+            patches = patches_for(named[name], factors, strength, peft.scale(name, rank))
+            return replace(named[name], patches=named[name].patches + patches)
         except Misfit:
             return None
 
@@ -146,26 +146,3 @@ def _values(tensor: Stored) -> Factor:
     if tensor.format not in BLOCKS:
         raise Misfit
     return tensor.values()
-
-
-def _peft_config(metadata: Mapping[str, str], path: Path) -> dict[str, object]:
-    try:
-        return dict(json.loads(metadata.get(_PEFT_METADATA, "{}")))
-    except (ValueError, TypeError, RecursionError):
-        raise ModelError(f"{path} is damaged: its {_PEFT_METADATA} cannot be read") from None
-
-
-def _peft_alpha(config: Mapping[str, object], name: str, rank: int) -> Floats:
-    """PEFT keeps alpha in the metadata, for each network, with exceptions by the end of a layer's name."""
-    part = {"unet": "unet", "text": "text_encoder", "text2": "text_encoder_2"}[network_of(name)]
-    alpha, exceptions, stabilised = (
-        config.get(f"{part}.{key}", config.get(key)) for key in ("lora_alpha", "alpha_pattern", "use_rslora")
-    )
-    layer = "." + name.partition(".")[2].removesuffix(".weight")
-    for ending, exception in exceptions.items() if isinstance(exceptions, dict) else ():
-        if layer.endswith("." + ending.removeprefix("text_model.")):
-            alpha = exception
-            break
-    if not isinstance(alpha, int | float | None) or abs(alpha or 0) > 1e9:
-        raise Misfit
-    return np.array((alpha or rank) * (rank**0.5 if stabilised else 1), np.float32)

@@ -24,13 +24,18 @@ _FOREIGN = {  # words in tensor names
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
 }
 _TRAINED_FOR = {"sd_v1": "sd1", "sd_v2": "sd2", "sdxl_base_v0-9": "sdxl", "sdxl_base_v1-0": "sdxl"}
-_FOREIGN_PIPELINES = {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"}
+_FOREIGN_CLASSES = {  # by the start of the name
+    "pipeline": {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"},
+    "scheduler": {"EDM": "an EDM model", "FlowMatch": "a flow-matching model"},
+}
 
 # What a folder's configuration could change without changing a tensor's shape.
 _ASSUMED: dict[str, dict[str, Any]] = {
     "unet": {
         "act_fn": "silu", "norm_num_groups": 32, "norm_eps": 1e-5, "flip_sin_to_cos": True, "freq_shift": 0,
         "downsample_padding": 1, "center_input_sample": False, "mid_block_scale_factor": 1,
+        "time_embedding_act_fn": None, "timestep_post_act": None, "resnet_skip_time_act": False,
+        "resnet_out_scale_factor": 1,
     },
     "vae": {"act_fn": "silu", "norm_num_groups": 32, "shift_factor": 0, "latents_mean": None, "latents_std": None},
     "scheduler": {
@@ -59,10 +64,10 @@ def _foreign_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n" + "\n".join(checkpoint.listed)
     if "control_model." in names and "unet" not in checkpoint.networks:
         return "a ControlNet"
-    if str(checkpoint.configs.get("scheduler", {}).get("_class_name")).startswith("EDM"):
-        return "an EDM model"
-    pipeline = str(checkpoint.configs.get("pipeline", {}).get("_class_name"))
-    kinds = [kind for start, kind in _FOREIGN_PIPELINES.items() if pipeline.startswith(start)]
+    kinds = []
+    for config, starts in _FOREIGN_CLASSES.items():
+        class_name = str(checkpoint.configs.get(config, {}).get("_class_name"))
+        kinds += [kind for start, kind in starts.items() if class_name.startswith(start)]
     kinds += [kind for kind, words in _FOREIGN.items() if any(word in names for word in words)]
     return kinds[0] if kinds else None
 

@@ -44,7 +44,10 @@ def open_planner(device: str, arch: str | None, max_vram: float | None, *, notif
     except DeviceError:
         if arch is None:
             raise
+    try:
         return devices.imagine_cuda(arch, _in_bytes(max_vram))
+    except DeviceError as unknown:
+        raise RequestError(f"{unknown}") from None
 
 
 def _in_bytes(gib: float | None) -> int | None:

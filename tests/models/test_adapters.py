@@ -153,6 +153,7 @@ def test_spelling(tmp_path, spelling):
     [
         ({"unet.lora_alpha": 8, "text_encoder.lora_alpha": 1}, 2),
         ({"unet.lora_alpha": 8, "unet.alpha_pattern": {"attn2.to_k": 1}}, 0.25),
+        ({"lora_alpha": 8, "alpha_pattern": {"^attn2.to_k": 1, "^" + DOTTED.removeprefix("unet."): 2}}, 0.5),
         ({"lora_alpha": 1, "use_rslora": True}, 0.5),
     ],
 )
@@ -160,6 +161,40 @@ def test_peft_keeps_alpha_in_the_metadata(tmp_path, config, scale):
     arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": DOWN}
     model = apply(tmp_path, arrays, metadata={"lora_adapter_metadata": json.dumps(config)})
     assert_weight(model, LINEAR, base(LINEAR) + STRENGTH * scale * UP @ DOWN)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "scale"),
+    [
+        ("lora", {"r": 4, "lora_alpha": 8}, 2 / 0.5),
+        ("loha", {"r": 4, "alpha": 8}, 2 / 0.5),
+        ("lokr-whole-ignores-alpha", {"r": 4, "alpha": 8, "rank_pattern": {"conv1": 16}}, 0.5),
+    ],
+)
+def test_peft_keeps_alpha_beside_the_file(tmp_path, kind, config, scale):
+    name, tensors, _ = KINDS[kind]
+    layer = name.replace("unet", "base_model.model").removesuffix("weight")
+    path = Path(save(tmp_path / "adapter_model.safetensors", {layer + role: array for role, array in tensors.items()}))
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert_weight(with_loras(MODEL, [Lora(path)]), name, base(name) + scale * change_of(kind))
+    another = path.rename(tmp_path / "another.safetensors")
+    assert_weight(
+        with_loras(MODEL, [Lora(another)]), name, base(name) + change_of(kind) * (1 if kind.startswith("lokr") else 2)
+    )
+
+
+def test_a_pattern_that_we_would_pass_over_is_refused(tmp_path):
+    arrays = {f"{DOTTED}.lora_B.weight": UP, f"{DOTTED}.lora_A.weight": DOWN}
+    config = {"lora_alpha": 4, "alpha_pattern": {r"attn\d.to_k": 32}}
+    with pytest.raises(ModelError, match="picks layers by the pattern"):
+        apply(tmp_path, arrays, metadata={"lora_adapter_metadata": json.dumps(config)})
+
+
+@pytest.mark.parametrize("root", ["base_model.model.", "base_model.model.text_model."])
+def test_peft_wraps_a_text_encoder_without_naming_it(tmp_path, root):
+    layer, up, down = "encoder.layers.0.self_attn.q_proj", normal(0, 64, 2), normal(1, 2, 64)
+    model = apply(tmp_path, {f"{root}{layer}.lora_B.weight": up, f"{root}{layer}.lora_A.weight": down})
+    assert_weight(model, f"text.{layer}.weight", base(f"text.{layer}.weight") + STRENGTH * up @ down)
 
 
 @pytest.mark.parametrize("ending", ["", ".weight", ".default.weight"])

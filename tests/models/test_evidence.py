@@ -47,6 +47,19 @@ PREDICTIONS = {
     "sd-turbo": ("sd2", {"markers": ["conditioner.embedders.0.model.ln_final.weight"]}, ("eps", False, 512)),
     "lightning-1-step": ("sdxl", {"name": "sdxl_lightning_1step_x0"}, ("x0", False, 1024)),
     "sdxl-turbo": ("sdxl", {"name": "sd_xl_turbo_1.0_fp16"}, ("eps", False, 512)),
+    "sdxl-turbo-with-a-version": ("sdxl", {"name": "stable-diffusion-xl-1.0-turbo-Q8_0"}, ("eps", False, 512)),
+    "sdxl-turbo-in-one-word": ("sdxl", {"name": "SDXLturbo"}, ("eps", False, 512)),
+    "lightning-in-training": ("sdxl", {"name": "tune_lightning_v1-step00002000"}, ("eps", False, 1024)),
+    "early-folder": (
+        "sd1",
+        {"configs": {"unet": {"_diffusers_version": "0.6.0", "sample_size": 32}}},
+        ("eps", False, 512),
+    ),
+    "small-folder": (
+        "sd1",
+        {"configs": {"unet": {"_diffusers_version": "0.10.2", "sample_size": 32}}},
+        ("eps", False, 256),
+    ),
     "turbo-merge": ("sdxl", {"name": "dreamshaperXL_v21TurboDPMSDE"}, ("eps", False, 1024)),
 }
 
@@ -63,6 +76,11 @@ def test_prediction_zero_snr_and_size(tmp_path, family, evidence, expected):
         ("sd2", "sd-turbo", (4, 1, "euler_a", "simple")),
         ("sdxl", "sdxl-turbo", (4, 1, "euler_a", "simple")),
         ("sdxl", "sdxl_lightning_8step_unet", (8, 1, "euler", "simple")),
+        ("sd2", "stable-diffusion-v2-1-turbo-Q8_0", (4, 1, "euler_a", "simple")),
+        ("sdxl", "tuneV21Lightning_6Steps", (6, 1, "euler", "simple")),
+        ("sdxl", "tune_lightning_v2-step00002000", (4, 1, "euler", "simple")),
+        ("sdxl", "lightning-epoch=3-step=500", (4, 1, "euler", "simple")),
+        ("sdxl", "sdxl_turbocharged", (None,) * 4),
         ("lcm", "any", (4, 8, "lcm", "lcm")),
         ("sd1", "dreamshaper_8LCM", (4, 1, "lcm", "lcm")),
         ("sd1", "lightning-storms", (None,) * 4),
@@ -122,6 +140,25 @@ def test_a_lone_unet_takes_the_markers_that_it_lost_but_no_few_step_name(tmp_pat
     whole = checkpoint(tmp_path, "sdxl-turbo", markers=["v_pred", "ztsnr"])
     settings = settled("sdxl", checkpoint(tmp_path, "unet"), whole)
     assert (settings.prediction, settings.zero_snr, settings.steps, settings.size) == ("v", True, None, 1024)
+
+
+def test_a_unet_that_lost_no_markers_takes_none(tmp_path):
+    marked = save(tmp_path / "marked.safetensors", single_file_arrays() | {"v_pred": EMPTY, "ztsnr": EMPTY})
+    plain = save(tmp_path / "plain.safetensors", single_file_arrays())
+    assert load_model(marked, diffusion_model=plain).settings == load_model(plain).settings
+    whole = checkpoint(tmp_path, markers=["v_pred"])
+    assert settled("sdxl", checkpoint(tmp_path, "sdxl_lightning_4step_unet"), whole).prediction == "eps"
+
+
+def test_what_a_file_asks_for_in_vain_is_said(tmp_path):
+    arrays = single_file_arrays() | {"ztsnr": EMPTY}
+    table = next(name for name in arrays if "token_embedding" in name)
+    arrays[table] = np.concatenate([arrays[table], arrays[table][:1]])
+    settings = load_model(save(tmp_path / "a.safetensors", arrays)).settings
+    assert not settings.zero_snr
+    assert "no zero terminal SNR (eps cannot follow the ztsnr marker)" in settings.choices()
+    assert "words added to it are not read" in settings.describe()
+    assert "words added" not in load_model("demo").settings.describe()
 
 
 def test_evidence_is_found_in_real_files(tmp_path):
