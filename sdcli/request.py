@@ -1,7 +1,7 @@
 """What to make. A Request is checked when it is built, and knows nothing of the model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
@@ -92,12 +92,16 @@ def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = 
     if "hires_scale" in asked:
         settings |= {"hires_width": None, "hires_height": None}
     request = Request(**{**settings, **asked})
-    for name in asked:
-        if name.startswith("hires_") and not request.hires and "hires" not in asked:
-            raise RequestError(f"--{name.replace('_', '-')} has no effect without --hires.")
-        if name == "strength" and request.init_img is None:
-            raise RequestError("strength has no effect without a picture to repaint (init_img).")
+    check_effect(asked, [request])
     return request
+
+
+def check_effect(asked: Mapping[str, Any], requests: Sequence[Request]) -> None:
+    for name in asked:
+        if name.startswith("hires_") and "hires" not in asked and not any(request.hires for request in requests):
+            raise RequestError(f"--{name.replace('_', '-')} has no effect without --hires.")
+        if name == "strength" and not any(request.init_img for request in requests):
+            raise RequestError("strength has no effect without a picture to repaint (init_img).")
 
 
 @cache
@@ -127,7 +131,7 @@ def checked(name: str, value: object) -> Any:
         wanted = "one of " + ", ".join(option for option in accepted if option is not NoneType)
     elif kind is str and isinstance(value, str):
         return _text(name, value)
-    elif kind is Path and isinstance(value, str | os.PathLike) and "\0" not in os.fspath(value):
+    elif kind is Path and isinstance(value, str | os.PathLike) and value != "" and "\0" not in os.fspath(value):
         return Path(value)
     elif kind is bool and isinstance(value, bool):
         return value

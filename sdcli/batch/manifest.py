@@ -9,8 +9,9 @@ import json
 import os
 import secrets
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Manifest:
     def __init__(self, folder: Path, *, overwrite: bool = False) -> None:
         self._folder, self._path, self._overwrite = folder, folder / NAME, overwrite
         check_writable(self._path, overwrite=True)
-        entries = self._read()
+        entries, self._is_tidy = self._read(), False
         self.salt: str = entries[0]["salt"] if entries else secrets.token_hex(8)
         by_file = {entry["file"]: entry for entry in entries}  # the last one counts, if a file was replaced
         self._finished = {entry["job"]: entry for file, entry in by_file.items() if os.path.isfile(folder / file)}
@@ -50,17 +51,27 @@ class Manifest:
         raise FileError(f"{self._path} is not a manifest that sdcli wrote. Move it, or choose another folder.")
 
     def missing(self, tasks: Sequence[Task]) -> list[Task]:
-        """The tasks still to do. Raises if two tasks share a file, or one would leave the folder."""
+        """The tasks still to do. Raises if one's file clashes with another's or an input, or leaves the folder."""
         owners: dict[str, Task] = {}
+        folders: dict[str, Task] = {}
         root = self._folder.resolve()
+        inputs = {path for task in tasks for path in (task.request.init_img, task.request.mask) if path}
+        read = {_spelling(path.resolve()) for path in inputs}
         for task in tasks:
             path = (root / self._finished.get(task.key, {"file": task.file})["file"]).resolve()
             if not path.is_relative_to(root):
                 raise FileError(f"Line {task.line}: {task.file} follows a link out of the output folder.")
-            # Some disks take these spellings for one name.
-            owner = owners.setdefault(unicodedata.normalize("NFC", str(path)).casefold(), task)
+            if _spelling(path) in read:  # a rerun would take the result for a new input, and repaint it again
+                raise FileError(f"Line {task.line}: {task.file} is also a job's input. Choose another name.")
+            owner = owners.setdefault(_spelling(path), task)
             if owner is not task:
                 raise FileError(f"Lines {owner.line} and {task.line} both write {task.file}. Rename one.")
+            folders |= dict.fromkeys(map(_spelling, takewhile(root.__ne__, path.parents)), task)
+            if task.key in self._finished:
+                self._finished[task.key]["line"] = task.line  # jobs may have moved
+        for name, task in folders.items():
+            if name in owners or name == _spelling(root / NAME):
+                raise FileError(f"Line {task.line}: {task.file} needs a folder where the batch writes a file.")
         return [task for task in tasks if task.key not in self._finished]
 
     def check(self, task: Task) -> None:
@@ -71,9 +82,13 @@ class Manifest:
         with failing_as("tidy", self._folder):
             for folder in {self._folder, *((self._folder / task.file).parent for task in tasks)}:
                 remove_drafts(folder, _WRITER)
-        if self._path.exists():
-            with atomic_write(self._path, overwrite=True, writer=_WRITER) as file:
-                file.writelines(map(_line, self._finished.values()))
+        if self._finished:  # or else the old entries stay until there is a new one, since they hold the salt
+            self._rewrite(map(_line, self._finished.values()))
+
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        with atomic_write(self._path, overwrite=True, writer=_WRITER) as file:
+            file.writelines(lines)
+        self._is_tidy = True
 
     def store(self, task: Task, data: bytes, seconds: float) -> Path:
         path, request = self._folder / task.file, task.request
@@ -90,7 +105,9 @@ class Manifest:
         return path
 
     def _append(self, line: bytes) -> None:
-        self._path.touch()
+        if not self._is_tidy:
+            self._rewrite([*map(_line, self._finished.values()), line])
+            return
         length = self._path.stat().st_size
         try:
             with self._path.open("ab") as manifest:
@@ -100,6 +117,11 @@ class Manifest:
         except OSError:
             os.truncate(self._path, length)  # or the next entry would join a line that a full disk cut off
             raise
+
+
+def _spelling(path: Path) -> str:
+    """Some disks take these for one name."""
+    return unicodedata.normalize("NFC", str(path)).casefold()
 
 
 def _line(entry: dict[str, Any]) -> bytes:

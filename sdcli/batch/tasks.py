@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import PurePosixPath
 
 from sdcli.batch.jobs import Faults, Line
@@ -35,10 +36,12 @@ def _digest(*parts: object) -> str:
 
 def check(lines: Sequence[Line], engine: Engine) -> list[Stamps]:
     """Tries each job's settings against the model, and finds its files. Input pictures are read only in their turn."""
-    stamps, faults = [], Faults()
+    stamps, faults, text_graph = [], Faults(), cache(engine.model.text_graph)
     for line in lines:
         with faults.on_line(line.number):
             engine.settle(replace(line.request, init_img=None, mask=None))
+            if line.request.clip_skip:
+                text_graph(1, line.request.clip_skip)  # raises if the encoder has too few layers
             stamps.append([(path.name, *stamp(path)[1:]) for path in engine.files(line.request)])
     faults.raise_any()
     return stamps

@@ -27,7 +27,7 @@ from sdcli.commands.options import (
 )
 from sdcli.commands.session import describe, open_engine
 from sdcli.errors import RequestError
-from sdcli.request import Request
+from sdcli.request import Request, check_effect
 
 if TYPE_CHECKING:
     from sdcli.batch.tasks import Task
@@ -64,6 +64,7 @@ def batch(
     from sdcli.batch.run import Run
     from sdcli.batch.tasks import check, expand
     from sdcli.engine.devices import check_device
+    from sdcli.models.evidence import record_of
 
     check_device(**vars(device))
     if ray is not None:
@@ -76,6 +77,7 @@ def batch(
     defaults = given(settings, hires, inputs)
     Request(**given(settings, hires, replace(inputs, mask=None)))  # checks the options. A mask's picture may be a job's
     lines = read_jobs(file, defaults, extension=extension, metadata=metadata)
+    check_effect(defaults, [line.request for line in lines])
 
     report, stdout, notify = Report(), sys.stdout, lru_cache(notice)
     images: list[dict[str, Any]] = []
@@ -91,7 +93,7 @@ def batch(
             engine = open_engine(model, device if ray is None else DeviceOptions("cpu"), folders, notify=notify)
             stamps = check(lines, engine)
             report.device = engine.backend.name  # a missing GPU ends the run here, and does not fail each job
-        shared = ascii((engine.model.name, model.prediction, model.type, metadata))
+        shared = ascii((engine.model.name, record_of(engine.model.settings), model.type, metadata))
         run = Run(
             manifest,
             list(expand(lines, stamps, run=shared, salt=manifest.salt, extension=extension)),

@@ -24,7 +24,12 @@ def opened(path: Path) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
     too_large = FileError(f"{path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a raw TIFF into memory, and gets a rotated one's rows wrong.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+            Image.open(file, "r", _FORMATS) as image,
+        ):
             if image.width * image.height > MAX_SIDE**2:
                 raise too_large
             yield image
@@ -58,6 +63,9 @@ def read_mask(path: Path, size: tuple[int, int]) -> Image.Image:
 
 
 def _upright_rgba(image: Image.Image) -> Image.Image:
+    image.load()
+    image.getexif()  # which Pillow keeps. It would write the blocks below anew, and fail on any mistyped tag
+    image.info = {key: value for key, value in image.info.items() if key not in ("exif", "Raw profile type exif")}
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255 instead of scaling them
         scale = 255 if image.mode == "F" else 255 / 65535

@@ -11,6 +11,7 @@ from sdcli.errors import RequestError
 from sdcli.files import name_as_text
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
+from sdcli.pictures.hashes import Stamp, stamp
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import Prompt
 
@@ -63,7 +64,7 @@ class PromptReader:
 
     def __init__(self, model: Model, embeddings: Library) -> None:
         self._model, self._library = model, embeddings
-        self._vectors: dict[Path, list[Token]] = {}
+        self._vectors: dict[Stamp, list[Token]] = {}
 
     def read(self, prompt: Prompt) -> tuple[list[Chunk], list[Path]]:
         """The chunks, and the embedding files in them."""
@@ -108,6 +109,6 @@ class PromptReader:
     def _embedding(self, path: Path) -> list[Token]:
         from sdcli.models.adapters.embeddings import read_embedding
 
-        if path not in self._vectors:
-            self._vectors[path] = read_embedding(path, self._model)
-        return self._vectors[path]
+        if (file := stamp(path)) not in self._vectors:
+            self._vectors[file] = read_embedding(path, self._model)
+        return self._vectors[file]

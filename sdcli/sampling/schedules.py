@@ -64,5 +64,7 @@ class NoiseLevels:
         return sigmas[-int(steps * strength) - 2 :]
 
     def for_second_pass(self, sampler: str, scheduler: str, steps: int, strength: float) -> list[float]:
-        """All of `steps`, as the end of a schedule that is longer by 1 / strength."""
-        return self.for_run(sampler, scheduler, int(steps / min(strength, 0.999)))[-steps - 1 :]
+        """All of `steps`, as the end of a schedule that is longer by 1 / strength. Fewer, if that lacks the levels."""
+        whole = int(steps / min(strength, 0.999))
+        sigmas = self.for_run(sampler, scheduler, whole)
+        return sigmas[-max(1, round(steps * (len(sigmas) - 1) / whole)) - 1 :]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -23,6 +24,7 @@ from sdcli.batch.tasks import expand
 from sdcli.engine.pipeline import Pipeline
 from sdcli.errors import FileError
 from sdcli.pictures.formats import read_record
+from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
 
@@ -66,6 +68,8 @@ WRONG = {
     '{"prompt": "<lora:absent>"}': "no LoRA 'absent'",
     '{"prompt": "a", "init_img": "absent.png"}': "Cannot read absent.png",
     '{"prompt": "a", "hires": true, "width": 8000}': "16000x128",
+    '{"prompt": "a", "init_img": ""}': "must be a file's path",
+    '{"prompt": "a", "clip_skip": 30}': "clip skip 30 is past",
     '{"seed": 1}': "no prompt",
     '{"prompt": "a",': "not JSON",
     '["a"]': "one object",
@@ -98,6 +102,18 @@ def test_options_are_defaults(cli):
     assert cli(*BATCH, "--mask", "mask.png", "--scheduler", "karras", "-W", 72).status == 0
     assert np.array_equal(pixels("out/a.png")[40:], pixels("in.png")[40:])
     assert read_record(Path("out/a.png"))[0].settings["scheduler"] == "exponential"
+
+
+@pytest.mark.parametrize("option", ["--hires-scale", "--strength"])
+def test_option_that_no_job_uses(cli, option):
+    write_jobs({})
+    run = cli(*BATCH, option, 1)
+    assert (run.status, files()) == (2, ["jobs.jsonl"]) and "no effect" in run.err
+
+
+def test_no_metadata(cli):
+    write_jobs({"prompt": "a secret", "output": "a.png"})
+    assert cli(*BATCH, "--no-metadata").status == 0 and b"secret" not in Path("out/a.png").read_bytes()
 
 
 def test_missing_gpu_is_one_error(cli):
@@ -171,9 +187,47 @@ def test_rerun_does_what_is_missing_or_edited(cli):
 
     write_jobs({"prompt": "new"}, {"batch_count": 2}, {"prompt": "<lora:ink>"})
     assert [line for line, _ in made()] == [1]
+    assert sorted(entry["line"] for entry in manifest()) == [1, 2, 2, 3]
     os.utime("ink.safetensors", (0, 0))
     assert [line for line, _ in made()] == [3]
     assert len(made("--steps", 2)) == 4 and len(files("out")) == 1 + 9
+
+
+def test_job_is_new_when_the_model_is_run_otherwise(cli):
+    def made(*options):
+        return len(cli(*BATCH, "-m", "model.safetensors", "--json", *options).json["images"])
+
+    save(Path("model.safetensors"), single_file_arrays())
+    write_jobs({})
+    assert [made(), made(), made("--type", "q8_0"), made("--prediction", "x0")] == [1, 0, 1, 1]
+    Path("model.yaml").write_text("model: {params: {parameterization: v}}")
+    assert made() == 1
+
+
+def test_seeds_outlive_all_pictures(cli, monkeypatch):
+    write_jobs({})
+    [first] = cli(*BATCH, "--json").json["images"]
+    os.remove(first["path"])
+    with monkeypatch.context() as broken:
+        broken.setattr(Pipeline, "picture", Mock(side_effect=MemoryError))
+        assert cli(*BATCH).status == 1
+    assert cli(*BATCH, "--json").json["images"] == [first]
+    assert_each_done_once(1)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ({"output": "a.png/b.png"}, "needs a folder"),
+        ({"output": "manifest.jsonl/b.png"}, "needs a folder"),
+        ({"output": "in.png", "init_img": "out/../out/in.png"}, "also a job's input"),
+    ],
+)
+def test_outputs_that_clash_stop_everything(cli, job, message):
+    os.mkdir("out")
+    input_picture().save("out/in.png")
+    write_jobs(job, {"output": "a.png"})
+    assert re.search(f"Line 1: .*{message}", cli(*BATCH, "--overwrite").err) and files("out") == ["in.png"]
 
 
 def test_named_outputs_replace_nothing_unasked(cli):

@@ -147,3 +147,13 @@ def test_inspect_what_is_no_whole_model(cli):
         report = cli("inspect", save(Path(str(number)), arrays), "--json").json
         assert (report["kind"], report["family"], report["prediction"]) == (*identity, None)
     assert "give it to --vae" in cli("inspect", "3").out
+
+
+def test_a_folder_in_the_output_s_place_is_refused_first(cli):
+    Path("a.gguf").mkdir()
+    assert "it is a folder" in cli("convert", "absent.ckpt", "-o", "a.gguf", "--overwrite").err
+
+
+def test_a_text_encoder_with_no_prefix_is_not_taken_for_a_vae(cli):
+    arrays = {name.removeprefix("text_model."): array for name, array in diffusers_arrays("text").items()}
+    assert cli("inspect", save(Path("model.safetensors"), arrays), "--json").json["kind"] == "a text encoder"

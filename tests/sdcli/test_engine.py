@@ -140,6 +140,28 @@ def test_embedding_stands_for_its_vectors(demo):
         assert same_pixels(image(engine, prompt=f"a ({name}:1.2), red"), want)
     with pytest.raises(sdcli.Error, match="Did you mean my-pet_v2"):
         image(engine, prompt="embedding:my-pet")
+    save(Path("words/my-pet_v2.safetensors"), {"emb_params": table[tokenize("owl")]})
+    assert same_pixels(image(engine, prompt="my-pet_v2"), image(demo, prompt="owl"))
+
+
+def test_clip_skip_is_a_last_layer_that_adds_nothing():
+    arrays = single_file_arrays()
+    whole = sdcli.load(save(Path("whole.safetensors"), arrays), device="cpu")
+    last = f"encoder.layers.{whole.model.architecture.text[0].layers - 1}."
+    arrays |= {name: 0 * array for name, array in arrays.items() if last in name}
+    want = image(sdcli.load(save(Path("short.safetensors"), arrays), device="cpu"))
+    assert same_pixels(image(whole, clip_skip=2), want) and not same_pixels(image(whole), want)
+
+
+def test_emphasis_matters_only_with_weights(demo):
+    for prompt, is_same in [("a fox", True), ("a (fox:3)", False)]:
+        assert same_pixels(image(demo, prompt=prompt, emphasis="no_norm"), image(demo, prompt=prompt)) == is_same
+
+
+@pytest.mark.parametrize(("model", "second_sigma"), [("seeded:sd1", 6.475), ("seeded:sdxl", 6.315)])
+def test_each_family_has_its_own_aligned_steps(model, second_sigma):
+    job = sdcli.load(model, device="cpu")._settle(Request(steps=11, scheduler="ays"))
+    assert job.passes["sampling"].sigmas[1] == pytest.approx(second_sigma)
 
 
 def test_repainting(demo):

@@ -46,6 +46,22 @@ def test_exif_rotation_is_applied_and_the_rest_dropped():
     assert (upright.size, upright.getpixel((1, 0)), upright.info) == ((2, 3), (255, 0, 0), {})
 
 
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "CMYK"])
+def test_rotated_raw_tiff(mode):
+    upright, exif = Image.radial_gradient("L").crop((0, 0, 96, 72)).convert(mode), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save("turned.tif", exif=exif)
+    assert np.array_equal(read_picture(Path("turned.tif")), upright.convert("RGB"))
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.webp"])
+def test_rotation_beside_a_mistyped_tag(name):
+    orientation, resolution_as_text = struct.pack("<HHII", 274, 3, 1, 6), struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    Image.new("RGB", (3, 2)).save(name, exif=exif)
+    assert read_picture(Path(name)).size == (2, 3)
+
+
 @pytest.mark.parametrize(
     ("mode", "keep", "repaint"),
     [("L", 9, 240), ("RGBA", (255, 255, 255, 0), (0, 0, 0, 255)), ("LA", (0, 254), (255, 255))],

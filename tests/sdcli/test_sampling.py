@@ -68,6 +68,14 @@ def test_strength_takes_the_end_of_the_schedule(sampler, steps, strength, run):
     assert len(levels.for_second_pass(sampler, "karras", steps, strength)) == steps + 1
 
 
+@pytest.mark.parametrize("scheduler", ["lcm", "simple"])
+@pytest.mark.parametrize(("steps", "strength"), [(20, 0.05), (20, 0.2), (8, 0.1), (50, 0.3), (50, 0.02), (4, 0.7)])
+def test_second_pass_starts_at_its_strength(scheduler, steps, strength):
+    levels, spacing = NoiseLevels(), max(20, 1000 / int(steps / strength))
+    start = levels.timestep(levels.for_second_pass("lcm", scheduler, steps, strength)[0])
+    assert abs(start - 1000 * strength) <= spacing
+
+
 def toy_run(name, sigmas):
     draws = cases.toy_draws()
     process = samplers.Process(cases.toy_denoiser, lambda *terms: sum(w * x for w, x in terms), draws.__next__)
