@@ -23,8 +23,8 @@ _PREFIXES = {  # the first that fits counts, and of one network's the most usual
 }  # fmt: skip
 _BARE = {  # a file that holds one network may have no prefix
     "unet": r"(?:input|output|down|up)_blocks|mid(?:dle)?_block|(?:time|add)_embed(?:ding)?|label_emb|out|conv_\w+",
-    "vae": r"encoder(?!\.layers)|decoder|(?:post_)?quant_conv",
-    "text": r"text_model|text_projection|embeddings|encoder|final_layer_norm",
+    "text": r"text_model|text_projection|embeddings|final_layer_norm|encoder\.layers\.\d+\.(?:self_attn|mlp|layer_\w+)",
+    "vae": r"encoder|decoder|(?:post_)?quant_conv",
 }
 _PREFIX = re.compile("|".join(map(re.escape, _PREFIXES)))
 _BARE_ROOT = re.compile("|".join(rf"(?P<{network}>{roots})\." for network, roots in _BARE.items()))

@@ -88,3 +88,8 @@ def test_a_renamed_projection_is_oriented_by_its_largest_entry(tmp_path, stored_
     name = "cond_stage_model.1.transformer.text_model.text_projection"
     checkpoint = open_checkpoint(save(tmp_path / "a.safetensors", {name: linear if stored_as_linear else linear.T}))
     np.testing.assert_array_equal(checkpoint.tensors["text2.text_projection.weight"].values(), linear)
+
+
+def test_an_encoder_s_layers_are_told_by_their_parts():
+    clip, taesd = "encoder.layers.0.layer_norm1.bias", "encoder.layers.1.conv.0.bias"
+    assert canonical_names([clip, taesd]) == {clip: f"text.{clip}", taesd: f"vae.{taesd}"}
