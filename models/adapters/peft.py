@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
 
 from sdcli.models.adapters.factors import Misfit
@@ -14,7 +15,7 @@ _METADATA = "lora_adapter_metadata"
 
 class PeftConfig:
     def __init__(self, path: Path, metadata: Mapping[str, str]) -> None:
-        self._path = path
+        self._ending = cache(partial(_as_ending, path))  # a file may have a key for every layer
         try:
             self._settings = dict(json.loads(metadata.get(_METADATA, "{}")))
         except (ValueError, TypeError, RecursionError):
@@ -38,10 +39,12 @@ class PeftConfig:
         return float(alpha / (divisor**0.5 if setting("use_rslora") else divisor))
 
     def _exception(self, patterns: object, layer: str) -> object:
-        """PEFT reads a key as a regular expression, which could take any time to match. Most are a name's end."""
-        for key, value in patterns.items() if isinstance(patterns, dict) else ():
-            if not (plain := re.fullmatch(r"(\^?)(?:text_model\.)?([\w.]+)\$?", key.replace(r"\.", "."))):
-                raise ModelError(f"{self._path} picks layers by the pattern {key!r:.80}: sdcli reads only plain names")
-            if layer == plain[2] or (not plain[1] and layer.endswith(f".{plain[2]}")):
-                return value
-        return None
+        items, whole = patterns.items() if isinstance(patterns, dict) else (), f"^.{layer}"
+        return next((value for key, value in items if whole.endswith(self._ending(key))), None)
+
+
+def _as_ending(path: Path, key: str) -> str:
+    """PEFT reads a key as a regular expression, which could take any time to match. Most are a name's end."""
+    if not (plain := re.fullmatch(r"(\^?)(?:text_model\.)?([\w.]+)\$?", key.replace(r"\.", "."))):
+        raise ModelError(f"{path} picks layers by the pattern {key!r:.80}: sdcli reads only plain names")
+    return f"{plain[1]}.{plain[2]}"

@@ -52,6 +52,10 @@ class Manifest:
 
     def missing(self, tasks: Sequence[Task]) -> list[Task]:
         """The tasks still to do. Raises if one's file clashes with another's or an input, or leaves the folder."""
+        self._check_names(tasks)
+        return [task for task in tasks if task.key not in self._finished]
+
+    def _check_names(self, tasks: Sequence[Task]) -> None:
         owners: dict[str, Task] = {}
         folders: dict[str, Task] = {}
         root = self._folder.resolve()
@@ -67,12 +71,15 @@ class Manifest:
             if owner is not task:
                 raise FileError(f"Lines {owner.line} and {task.line} both write {task.file}. Rename one.")
             folders |= dict.fromkeys(map(_spelling, takewhile(root.__ne__, path.parents)), task)
-            if task.key in self._finished:
-                self._finished[task.key]["line"] = task.line  # jobs may have moved
         for name, task in folders.items():
             if name in owners or name == _spelling(root / NAME):
                 raise FileError(f"Line {task.line}: {task.file} needs a folder where the batch writes a file.")
-        return [task for task in tasks if task.key not in self._finished]
+
+    def renumber(self, tasks: Sequence[Task]) -> None:
+        """Finished jobs may have moved to other lines."""
+        for task in tasks:
+            if task.key in self._finished:
+                self._finished[task.key]["line"] = task.line
 
     def check(self, task: Task) -> None:
         check_writable(self._folder / task.file, overwrite=self._overwrite)

@@ -28,6 +28,7 @@ class Run:
 
         missing = manifest.missing(wanted)
         self.skipped = len(wanted) - len(missing)
+        manifest.renumber(wanted)
         manifest.tidy(missing)
         for task in missing:
             try:
