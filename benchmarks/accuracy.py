@@ -28,7 +28,7 @@ from benchmarks.common import difference, psnr
 from benchmarks.peer import UNETS, VAE
 from sdcli.kernels.weights import Stored
 from sdcli.models.export import export
-from sdcli.models.files.checkpoint import Checkpoint
+from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.load import assemble
 from tests.references import oracle
 

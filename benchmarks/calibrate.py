@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.common import markdown
+from sdcli.kernels.cuda.plan import choose, estimates
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.fit import JobPlan
+from sdcli.kernels.cuda.plan.launch import Kernel
+from sdcli.kernels.cuda.plan.nodes import Product
+from sdcli.kernels.cuda.plan.stage import FusedGraph
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph
-from sdcli.kernels.planner import choose, estimates
-from sdcli.kernels.planner.card import Card
-from sdcli.kernels.planner.job import JobPlan
-from sdcli.kernels.planner.launch import Kernel
-from sdcli.kernels.planner.nodes import Product
-from sdcli.kernels.planner.stage import Draft
-from sdcli.kernels.planner.tiling import Choice, Problem
 from sdcli.models.load import load_model
 
 LOG_ENTRIES, REPLAYS = 2**13, 5
@@ -39,9 +39,9 @@ class Measured(NamedTuple):
 def open_logging(arch: str | None) -> tuple[Any, Any]:
     from cuda.bindings import driver as cu
 
-    from sdcli.kernels.cuda.backend import CudaBackend
-    from sdcli.kernels.cuda.context import checked, open_context
-    from sdcli.kernels.cuda.driver import Driver
+    from sdcli.kernels.cuda.runtime.context import checked, open_context
+    from sdcli.kernels.cuda.runtime.driver import Driver
+    from sdcli.kernels.cuda.runtime.executor import CudaBackend
 
     class Logging(Driver):
         compiler_flags = (f"-DLOG_TIMES={LOG_ENTRIES}",)
@@ -86,12 +86,12 @@ def measure(arch: str | None, rounds: int) -> Measured:
     }
     layers, samples = {}, defaultdict(lambda: defaultdict(list))
     for name, graph in graphs.items():
-        draft = Draft(card, "net", graph, "auto")
-        problems = {out: Problem.of(node, out) for out, node in draft.nodes.items() if isinstance(node, Product)}
+        fused = FusedGraph(card, "net", graph, "auto")
+        problems = {out: Problem.of(node, out) for out, node in fused.nodes.items() if isinstance(node, Product)}
         rankings = {problem: ranked(card, problem) for problem in set(problems.values())}
         for rank in range(rounds):
             choices = {out: rankings[p][rank % len(rankings[p])] for out, p in problems.items()}
-            plan, totals = JobPlan({"net": draft.plan(choices)}, {"net": 0}), Counter()
+            plan, totals = JobPlan({"net": fused.plan(choices)}, {"net": 0}), Counter()
             for launch, us in zip(plan.stages["net"].launches, launch_times(driver, backend, graph, plan), strict=True):
                 if launch.result in problems and launch.layer.method not in ("group affine", "moments"):
                     totals[launch.result] += float(us)
@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--save", type=Path)
     parser.add_argument("--load", type=Path, help="a file of your own from --save")
-    parser.add_argument("--fit", action="store_true", help="print costs for kernels/planner/estimates.py")
+    parser.add_argument("--fit", action="store_true", help="print costs for kernels/cuda/plan/estimates.py")
     options = parser.parse_args()
     if options.load:
         measured = Measured(*pickle.loads(options.load.read_bytes()))

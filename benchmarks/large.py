@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.common import markdown
 from sdcli.kernels.backend import Stage
-from sdcli.kernels.cuda.backend import CudaBackend
-from sdcli.kernels.cuda.context import open_context
-from sdcli.kernels.cuda.driver import Driver
-from sdcli.kernels.planner.card import GIB, MIB
+from sdcli.kernels.cuda.plan.card import GIB, MIB
+from sdcli.kernels.cuda.runtime.context import open_context
+from sdcli.kernels.cuda.runtime.driver import Driver
+from sdcli.kernels.cuda.runtime.executor import CudaBackend
 from sdcli.models.load import load_model
 
 

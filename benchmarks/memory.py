@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.common import difference, markdown, psnr, sdcli
-from sdcli.kernels.cuda.context import open_context
-from sdcli.kernels.cuda.driver import Driver
-from sdcli.kernels.planner.card import GIB
+from sdcli.kernels.cuda.plan.card import GIB
+from sdcli.kernels.cuda.runtime.context import open_context
+from sdcli.kernels.cuda.runtime.driver import Driver
 
 METHODS = ("auto", "im2col", "direct", "implicit")
 SIZES = [("sd1", 512, 768), ("sd1", 768, 1024), ("sdxl", 1024, 1280)]

@@ -44,7 +44,7 @@ Function = Literal["silu", "gelu", "quick_gelu"]
 @dataclass(frozen=True)
 class Input:
     name: str
-    steady: bool  # the same over many runs, so what depends on nothing else is computed once
+    step_invariant: bool  # the same over many runs, so what depends on nothing else is computed once
 
 
 @dataclass(frozen=True)
@@ -200,8 +200,8 @@ def _require(condition: bool, fault: str) -> None:
         raise ValueError(fault)
 
 
-def placeholder(name: str, shape: tuple[int, int, int, int], *, steady: bool = False) -> Tensor:
-    return Tensor(Input(name, steady), (), Shape(*shape))
+def placeholder(name: str, shape: tuple[int, int, int, int], *, step_invariant: bool = False) -> Tensor:
+    return Tensor(Input(name, step_invariant), (), Shape(*shape))
 
 
 def conv2d(

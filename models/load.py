@@ -6,13 +6,13 @@ from dataclasses import replace
 from sdcli.kernels.backend import Backend
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.weights import Weight
-from sdcli.models.architecture import Architecture, read_clip, read_unet, read_vae
+from sdcli.models.containers import quantize
 from sdcli.models.errors import ModelError
-from sdcli.models.evidence import settle
 from sdcli.models.families import SDXL
-from sdcli.models.files import quantize
-from sdcli.models.files.checkpoint import NETWORKS, Checkpoint, open_checkpoint
-from sdcli.models.files.kinds import require, require_config
+from sdcli.models.identify.architecture import Architecture, read_clip, read_unet, read_vae
+from sdcli.models.identify.checkpoint import NETWORKS, Checkpoint, open_checkpoint
+from sdcli.models.identify.detect import settle
+from sdcli.models.identify.kinds import require, require_config
 from sdcli.models.model import Model
 from sdcli.models.networks.clip import HEAD_SIZE
 from sdcli.models.probe import probe_prediction

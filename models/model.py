@@ -9,9 +9,9 @@ import numpy as np
 from sdcli.kernels import formats
 from sdcli.kernels.graph import Graph, Tensor, concat, placeholder
 from sdcli.kernels.weights import Floats, Weight
-from sdcli.models.architecture import INPAINTING_INPUTS, SIZE_NUMBERS, SIZE_WIDTH, Architecture
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
+from sdcli.models.identify.architecture import INPAINTING_INPUTS, SIZE_NUMBERS, SIZE_WIDTH, Architecture
 from sdcli.models.networks import vae
 from sdcli.models.networks.clip import clip
 from sdcli.models.networks.layers import Scope
@@ -94,25 +94,25 @@ class Model:
         *,
         guided: bool = True,
         circular: bool = False,
-        in_turn: bool = False,
+        sequential_cfg: bool = False,
     ) -> Graph:
-        """From "latent", "timestep" and the steady inputs to "positive" and, if guided, "negative".
+        """From "latent", "timestep" and the step-invariant inputs to "positive" and, if guided, "negative".
 
         An inpainting model also takes "inpaint": the mask, then the masked picture's latent.
-        `in_turn` runs the halves of guidance one after the other, in less memory.
+        `sequential_cfg` runs the halves of guidance one after the other, in less memory.
         """
         shape, names = self.architecture.unet, ("positive", "negative") if guided else ("positive",)
         cells = (1, height // vae.ZOOM, width // vae.ZOOM)
         x = placeholder("latent", (*cells, LATENT_CHANNELS))
         if self.inpaints:
-            x = concat(x, placeholder("inpaint", (*cells, 1 + LATENT_CHANNELS), steady=True))
+            x = concat(x, placeholder("inpaint", (*cells, 1 + LATENT_CHANNELS), step_invariant=True))
         timestep = placeholder("timestep", (1, 1, 1, 1))
-        guidance = placeholder("guidance", (1, 1, 1, shape.guidance), steady=True) if shape.guidance else None
+        guidance = placeholder("guidance", (1, 1, 1, shape.guidance), step_invariant=True) if shape.guidance else None
         vector_width = self.architecture.text[-1].width + SIZE_NUMBERS * SIZE_WIDTH
         prompts = Prompts(
-            placeholder("context", (len(names), 1, tokens, shape.context), steady=True),
-            placeholder("key_counts", (len(names), 1, 1, 1), steady=True),
-            placeholder("vector", (len(names), 1, 1, vector_width), steady=True)
+            placeholder("context", (len(names), 1, tokens, shape.context), step_invariant=True),
+            placeholder("key_counts", (len(names), 1, 1, 1), step_invariant=True),
+            placeholder("vector", (len(names), 1, 1, vector_width), step_invariant=True)
             if self.family.text[-1].pooled
             else None,
         )
@@ -123,12 +123,12 @@ class Model:
 
             if not guided:
                 return Graph({"positive": run(prompts)})
-            if in_turn:
+            if sequential_cfg:
                 return Graph({name: run(prompts.row(row)) for row, name in enumerate(names)})
             both = run(prompts)
             return Graph({name: both[row : row + 1] for row, name in enumerate(names)})
 
-    def steady_inputs(
+    def step_invariant_inputs(
         self, prompts: Sequence[Conditioning], height: int, width: int, guidance: float
     ) -> dict[str, Floats]:
         """The UNet's inputs that last for a whole picture, given the prompt and, if guided, the negative one."""

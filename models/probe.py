@@ -38,7 +38,7 @@ def probe_prediction(model: Model, files: Sequence[Path], open_backend: Callable
 def _run(model: Model, backend: Backend) -> Prediction:
     graph = model.unet_graph(_SIDE, _SIDE, tokens=2, guided=False)
     prompt = Conditioning(np.full((2, model.architecture.unet.context), _LEVEL, np.float32))
-    inputs = model.steady_inputs([prompt], _SIDE, _SIDE, guidance=1)
+    inputs = model.step_invariant_inputs([prompt], _SIDE, _SIDE, guidance=1)
     inputs["latent"] = np.full(graph.inputs["latent"].shape, _LEVEL, np.float32)
     inputs["timestep"] = np.full((1, 1, 1, 1), 999, np.float32)
     program = backend.load(backend.plan({"probe": Stage(graph)})).programs["probe"]

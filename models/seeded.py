@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcli.kernels.weights import Bytes, Stored, Weight
-from sdcli.models.architecture import Architecture
 from sdcli.models.families import SD1, SD2, SDXL
-from sdcli.models.files.checkpoint import Checkpoint
+from sdcli.models.identify.architecture import Architecture
+from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.model import Model
 from sdcli.models.networks.clip import ClipShape
 from sdcli.models.networks.unet import UnetShape

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from math import prod
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.architecture import read_unet
 from sdcli.models.errors import ModelError, NotRun
 from sdcli.models.families import Family
-from sdcli.models.files.checkpoint import Checkpoint
-from sdcli.models.files.kinds import LORA, PART_TITLES, adapter_kind, trained_family
+from sdcli.models.identify.architecture import read_unet
+from sdcli.models.identify.checkpoint import Checkpoint
+from sdcli.models.identify.kinds import LORA, PART_TITLES, adapter_kind, trained_family
 from sdcli.models.load import assemble, open_source
 from sdcli.models.settings import Settings
 

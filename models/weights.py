@@ -8,7 +8,7 @@ from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Weight
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
-from sdcli.models.files.names import network_of, single_file_name
+from sdcli.models.identify.names import network_of, single_file_name
 from sdcli.models.networks.layers import Fetch
 from sdcli.models.tokenizer import VOCABULARY
 

@@ -7,16 +7,16 @@ __version__ = "0.1.0"
 __all__ = ["Engine", "Error", "Picture", "Report", "Request", "Result", "load"]
 
 if TYPE_CHECKING:
-    from sdcli.engine.engine import Engine, Result
-    from sdcli.engine.loading import load
-    from sdcli.engine.picture import Picture
-    from sdcli.engine.report import Report
     from sdcli.kernels.errors import Error
+    from sdcli.pipeline.engine import Engine, Result
+    from sdcli.pipeline.loading import load
+    from sdcli.pipeline.picture import Picture
+    from sdcli.pipeline.report import Report
     from sdcli.request import Request
 else:
     _HOMES = {
-        "Engine": "engine.engine", "Result": "engine.engine", "load": "engine.loading", "Picture": "engine.picture",
-        "Report": "engine.report", "Error": "kernels.errors", "Request": "request",
+        "Engine": "pipeline.engine", "Result": "pipeline.engine", "load": "pipeline.loading", "Picture": "pipeline.picture",
+        "Report": "pipeline.report", "Error": "kernels.errors", "Request": "request",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -42,7 +42,7 @@ _PIECES_ALIVE = 6
 class Step:
     tensor: Tensor
     layers: tuple[Layer, ...]  # the last one computes the tensor; any before it unpack or unfold for it
-    steady: bool
+    step_invariant: bool
     one_thread: bool
     dying: tuple[Tensor, ...]
 
@@ -51,7 +51,7 @@ class Step:
 class Schedule:
     graph: Graph
     steps: Sequence[Step]
-    kept: frozenset[Tensor]  # results of steady work that each run needs
+    kept: frozenset[Tensor]  # results of step-invariant work that each run needs
     unpacked: Mapping[Weight, bool]  # whether it is held in float32, rather than as stored
     scratch_bytes: int
 
@@ -115,13 +115,13 @@ def weights_of(tensor: Tensor) -> tuple[Weight, ...]:
 
 
 def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedule:
-    steady: set[Tensor] = set()
+    step_invariant: set[Tensor] = set()
     for tensor in graph.tensors:
-        if tensor.op.steady if isinstance(tensor.op, Input) else steady.issuperset(tensor.inputs):
-            steady.add(tensor)
+        if tensor.op.step_invariant if isinstance(tensor.op, Input) else step_invariant.issuperset(tensor.inputs):
+            step_invariant.add(tensor)
     work = [tensor for tensor in graph.tensors if tensor.inputs]
-    needed = {source for tensor in work if tensor not in steady for source in tensor.inputs}
-    kept = frozenset(steady & {*needed, *graph.outputs.values()})
+    needed = {source for tensor in work if tensor not in step_invariant for source in tensor.inputs}
+    kept = frozenset(step_invariant & {*needed, *graph.outputs.values()})
     lasting = {*kept, *graph.inputs.values(), *graph.outputs.values()}
     last_reader = {source: tensor for tensor in work for source in tensor.inputs if source not in lasting}
     unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in weights_of(t)}
@@ -132,7 +132,7 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
         dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
         layers = _layers(name, tensor, stage.method, [w for w in weights_of(tensor) if not unpacked[w]])
         one_thread = 0 < _flop_of_one_product(tensor, layers[-1].method) < THREADED_FLOP
-        steps.append(Step(tensor, layers, tensor in steady, one_thread, dying))
+        steps.append(Step(tensor, layers, tensor in step_invariant, one_thread, dying))
         live += 0 if tensor in kept else _bytes(tensor)
         peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
         live -= sum(map(_bytes, dying))

@@ -1,1 +1,1 @@
-"""Running plans on an NVIDIA GPU: the compiler, the driver, and the kernels in src/."""
+"""NVIDIA GPUs: plan/ needs none, runtime/ runs plans on one, and src/ holds the kernels."""

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Stored
+from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
-from sdcli.models.files.containers import open_file
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS
 

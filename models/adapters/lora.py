@@ -13,11 +13,11 @@ from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Factor, Stored, Weight
 from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
 from sdcli.models.adapters.peft import PeftConfig
+from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.families import FAMILIES
-from sdcli.models.files.containers import open_file
-from sdcli.models.files.kinds import trained_family
-from sdcli.models.files.names import ldm_unet_name, network_of
+from sdcli.models.identify.kinds import trained_family
+from sdcli.models.identify.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
 _THREADS = 8  # for files whose factors must be converted, such as BF16

@@ -7,8 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from sdcli.models.adapters.factors import Misfit
+from sdcli.models.containers.folders import PARTS, read_config
 from sdcli.models.errors import ModelError
-from sdcli.models.files.folders import PARTS, read_config
 
 _METADATA = "lora_adapter_metadata"
 

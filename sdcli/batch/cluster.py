@@ -15,10 +15,10 @@ from unittest import mock
 
 from sdcli.batch.local import Made, make
 from sdcli.batch.tasks import Failure, Task
-from sdcli.engine.engine import Engine
-from sdcli.engine.loading import load
 from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
+from sdcli.pipeline.engine import Engine
+from sdcli.pipeline.loading import load
 
 _CALLS_AT_ONCE = 3  # on an actor: one picture is drawn while others are encoded and sent
 _CONNECT_SECONDS = 10

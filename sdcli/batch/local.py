@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from sdcli.batch.tasks import Failure, Task
-from sdcli.engine.engine import Engine
-from sdcli.engine.report import Report
 from sdcli.errors import OUT_OF_MEMORY
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
+from sdcli.pipeline.engine import Engine
+from sdcli.pipeline.report import Report
 
 
 @dataclass(frozen=True)

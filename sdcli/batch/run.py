@@ -7,10 +7,10 @@ from pathlib import Path
 from sdcli.batch.local import Made
 from sdcli.batch.manifest import Manifest
 from sdcli.batch.tasks import Failure, Task
-from sdcli.engine.report import Report
 from sdcli.errors import FileError
 from sdcli.files import NameTaken
 from sdcli.pictures.saving import Writer
+from sdcli.pipeline.report import Report
 
 
 class Run:

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import PurePosixPath
 
 from sdcli.batch.jobs import Faults, Line
-from sdcli.engine.engine import Engine
 from sdcli.pictures.hashes import stamp
+from sdcli.pipeline.engine import Engine
 from sdcli.request import RANDOM_SEEDS, Request
 
 Stamps = list[tuple[str, int, int]]  # the name, size and time of each file that a job uses

@@ -39,7 +39,7 @@ def measure(backend: Backend, name: str, stage: Stage, progress: Progress, *, pr
 
 
 def median_after_warm_up(seconds_per_call: Callable[[int], float]) -> float:
-    seconds_per_call(1)  # also does the steady work
+    seconds_per_call(1)  # also does the step-invariant work
     alone = seconds_per_call(1)
     if alone > BUDGET_S:
         return alone

@@ -63,8 +63,8 @@ def batch(
     from sdcli.batch.manifest import Manifest, sole_batch_in
     from sdcli.batch.run import Run
     from sdcli.batch.tasks import check, expand
-    from sdcli.engine.devices import check_device
-    from sdcli.models.evidence import record_of
+    from sdcli.models.identify.detect import record_of
+    from sdcli.pipeline.devices import check_device
 
     check_device(**vars(device))
     if ray is not None:

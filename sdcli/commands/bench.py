@@ -79,7 +79,7 @@ def kernels(device: DeviceOptions, only: Only = None, json: Json = False) -> Non
     """Time single kernels on standard shapes."""
     from sdcli.bench.cases import KERNELS
     from sdcli.bench.kernels import measure
-    from sdcli.engine.devices import open_device
+    from sdcli.pipeline.devices import open_device
 
     if unknown := [name for name in only or () if name not in KERNELS]:
         raise RequestError(f"There is no kernel {unknown[0]!r}. Choose from {', '.join(KERNELS)}.")

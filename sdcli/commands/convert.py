@@ -9,7 +9,7 @@ from sdcli.commands.console import ProgressBar, notice, print_json, result
 from sdcli.commands.options import Json, Overwrite
 from sdcli.errors import RequestError
 from sdcli.files import atomic_write, check_writable
-from sdcli.models.files.types import WRITABLE
+from sdcli.models.containers.types import WRITABLE
 
 
 def convert(
@@ -23,10 +23,10 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a model as one self-contained GGUF or safetensors file."""
-    from sdcli.engine.loading import weight_format
     from sdcli.kernels.formats import is_quantized
     from sdcli.models.export import export, misfits
     from sdcli.models.load import load_model
+    from sdcli.pipeline.loading import weight_format
 
     format = weight_format(type)
     as_gguf = output.suffix.lower() == ".gguf"

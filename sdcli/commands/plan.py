@@ -34,8 +34,8 @@ def plan(
 ) -> None:
     """Show each layer's method, estimated time and memory, without running it."""
     request = request_from(given(settings, hires, inputs))
-    from sdcli.engine.devices import open_planner
-    from sdcli.engine.report import MIB, memory_in_mib
+    from sdcli.pipeline.devices import open_planner
+    from sdcli.pipeline.report import MIB, memory_in_mib
 
     planner = open_planner(**vars(device), notify=notice)
     engine = open_engine(model, DeviceOptions("cpu"), folders, default_model="seeded:sd1")  # only for its graphs
@@ -53,7 +53,7 @@ def plan(
 
 
 def _describe(planned: "Plan", device: str) -> str:
-    from sdcli.engine.report import MIB
+    from sdcli.pipeline.report import MIB
 
     def mib(size: int) -> str:
         return f"{size / MIB:,.1f}"

@@ -62,7 +62,7 @@ def _remembered(file: Stamp, lora: bool) -> str:
 def _sha256(path: Path, lora: bool) -> str:
     with path.open("rb") as file:
         if lora and (start := file.read(9))[8:] == b"{":
-            from sdcli.models.files.containers import open_file
+            from sdcli.models.containers.reader import open_file
 
             # Trainers edit a LoRA's header, so its hash is the one stated there, or that of the tensors alone.
             if re.fullmatch("[0-9a-f]{64}", stated := open_file(path).metadata.get("sshs_model_hash", "")):

@@ -16,7 +16,7 @@ from sdcli.sampling.schedules import NoiseLevels
 class Denoiser:
     backend: Backend
     unet: Program
-    steady: Mapping[str, Array]
+    step_invariant: Mapping[str, Array]
     levels: NoiseLevels
     prediction: Prediction
     cfg_scale: float
@@ -26,7 +26,7 @@ class Denoiser:
     def __call__(self, x: Array, sigma: float) -> Array:
         mix, spread = self.backend.weighted_sum, hypot(sigma, 1)
         timestep = self.backend.upload(np.full((1, 1, 1, 1), self.levels.timestep(sigma), np.float32))
-        outputs = self.unet(latent=mix((1 / spread, x)), timestep=timestep, **self.steady)
+        outputs = self.unet(latent=mix((1 / spread, x)), timestep=timestep, **self.step_invariant)
         of_x, of_output = {"eps": (1, -sigma), "v": (spread**-2, -sigma / spread), "x0": (0, 1)}[self.prediction]
         denoised = mix((of_x, x), *((of_output * weight, output) for weight, output in self._guided(outputs)))
         if self.masked is None:

@@ -1,4 +1,4 @@
-"""A `Device` that runs the real kernels on the CPU, built by g++ against the headers beside this file."""
+"""A `Gpu` that runs the real kernels on the CPU, built by g++ against the headers beside this file."""
 
 import ctypes
 import hashlib
@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from sdcli.kernels.cuda.backend import CudaBackend
-from sdcli.kernels.cuda.structs import SOURCE_FOLDER, layout, sources
-from sdcli.kernels.planner.card import GIB, typical_card
+from sdcli.kernels.cuda.plan.card import GIB, typical_card
+from sdcli.kernels.cuda.runtime.executor import CudaBackend
+from sdcli.kernels.cuda.runtime.structs import SOURCE_FOLDER, layout, sources
 
 FOLDER = Path(__file__).parent
 BUILD = FOLDER.parents[1] / ".pytest_cache" / "emulator"

@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 from sdcli.kernels import graph
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cpu import convolution, operations
-from sdcli.kernels.cpu.backend import CpuBackend
+from sdcli.kernels.cpu.executor import CpuBackend
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.kernels.graph import Graph, attention, conv2d, geglu, group_norm, linear, placeholder, silu, upsample
 from sdcli.kernels.weights import Stored, Weight
@@ -133,7 +133,7 @@ def test_steady_work_and_reading_happen_once(monkeypatch):
     calls, original, stored = [], operations.activate, weight(np.eye(512)).stored
     monkeypatch.setattr(operations, "activate", lambda *args: calls.append("silu") or original(*args))
     counted = Weight(replace(stored, read=lambda: calls.append("read") or stored.read()))
-    outputs = {"y": linear(placeholder("x", VECTOR), counted) + silu(placeholder("text", VECTOR, steady=True))}
+    outputs = {"y": linear(placeholder("x", VECTOR), counted) + silu(placeholder("text", VECTOR, step_invariant=True))}
     backend = CpuBackend()
     text = upload(backend, normal(0, VECTOR))
 

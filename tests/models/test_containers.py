@@ -14,9 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sdcli.kernels.formats import BLOCKS, is_quantized
+from sdcli.models.containers.gguf import TYPE_IDS
+from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
-from sdcli.models.files.containers import open_file
-from sdcli.models.files.gguf import TYPE_IDS
 from tests.models.support import rounded, save, save_gguf
 from tests.references import cases
 

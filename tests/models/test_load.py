@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from sdcli.kernels.weights import Stored
+from sdcli.models.containers.quantize import retyped
 from sdcli.models.errors import ModelError
-from sdcli.models.files.quantize import retyped
 from sdcli.models.load import load_model
 from tests.models.support import (
     assert_same_weights,

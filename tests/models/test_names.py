@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from sdcli.models.files.checkpoint import open_checkpoint
-from sdcli.models.files.names import canonical_names, single_file_name
+from sdcli.models.identify.checkpoint import open_checkpoint
+from sdcli.models.identify.names import canonical_names, single_file_name
 from sdcli.models.load import load_model
 from tests.models.support import save
 from tests.references import cases

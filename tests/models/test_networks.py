@@ -24,7 +24,7 @@ def assert_matches(got, name, rows=slice(None)):
 
 def run_unet(model, guided=True, **options):
     prompts = [Conditioning(*prompt) for prompt in cases.prompts(model.architecture)][: 1 + guided]
-    inputs = model.steady_inputs(prompts, HEIGHT, WIDTH, cases.GUIDANCE)
+    inputs = model.step_invariant_inputs(prompts, HEIGHT, WIDTH, cases.GUIDANCE)
     inputs |= {"inpaint": cases.inpaint()} if model.inpaints else {}
     graph = model.unet_graph(HEIGHT, WIDTH, max(cases.TOKEN_COUNTS), guided=guided, **options)
     outputs = run(graph, latent=cases.latent(), timestep=np.full((1, 1, 1, 1), cases.TIMESTEP, np.float32), **inputs)
@@ -39,7 +39,7 @@ def test_unet(name):
 @pytest.mark.parametrize("name", ["sd1", "sdxl"])
 def test_guidance_halves_in_turn_or_alone(name):
     model = small_model(name)
-    assert_matches(run_unet(model, in_turn=True), f"{name} unet")
+    assert_matches(run_unet(model, sequential_cfg=True), f"{name} unet")
     assert_matches(run_unet(model, guided=False), f"{name} unet", slice(1))
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from sdcli.kernels.weights import Weight
-from sdcli.models.architecture import Architecture
 from sdcli.models.families import SD1, SD2, SDXL
+from sdcli.models.identify.architecture import Architecture
 from sdcli.models.model import Model
 from sdcli.models.networks.clip import ClipShape
 from sdcli.models.networks.unet import UnetShape

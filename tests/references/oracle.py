@@ -14,7 +14,7 @@ from diffusers import (
 )
 from transformers import CLIPTokenizer
 
-from sdcli.models.files.checkpoint import DEMO
+from sdcli.models.identify.checkpoint import DEMO
 
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 

@@ -21,9 +21,9 @@ from sdcli.batch.cluster import ClusterError, _actors
 from sdcli.batch.jobs import read_jobs
 from sdcli.batch.manifest import Manifest, sole_batch_in
 from sdcli.batch.tasks import expand
-from sdcli.engine.pipeline import Pipeline
 from sdcli.errors import FileError
 from sdcli.pictures.formats import read_record
+from sdcli.pipeline.steps import Pipeline
 from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora

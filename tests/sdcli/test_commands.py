@@ -47,7 +47,7 @@ def test_json_and_plan_agree(cli):
 
 def test_plan_imagines_a_missing_card(cli):
     run = cli("plan", "-m", "demo", "--arch", "sm_86")
-    assert run.status == 0 and devices.imagine_cuda("sm_86").name in run.out and "peak" in run.out
+    assert run.status == 0 and devices.offline_planner("sm_86").name in run.out and "peak" in run.out
 
 
 BAD_INPUT = [
@@ -80,7 +80,7 @@ BAD_INPUT = [
 
 @pytest.mark.parametrize(("options", "status", "message"), BAD_INPUT, ids=[message for *_, message in BAD_INPUT])
 def test_bad_input(cli, monkeypatch, options, status, message):
-    monkeypatch.delattr("sdcli.engine.pipeline.Pipeline.picture")  # so that sampling would crash
+    monkeypatch.delattr("sdcli.pipeline.steps.Pipeline.picture")  # so that sampling would crash
     Path("page.png").write_text("<!DOCTYPE html><html></html>")
     run = cli(*DRAW, "--json", *options)
     assert (run.status, run.out, os.listdir()) == (status, "", ["page.png"]) and message in run.err

@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from sdcli.kernels.weights import Stored, Weight
+from sdcli.models.containers.quantize import format_for
 from sdcli.models.errors import ModelError
 from sdcli.models.export import misfits
-from sdcli.models.files.quantize import format_for
 from sdcli.models.load import load_model
 from tests.models.support import assert_same_weights, diffusers_arrays, rounded, save, save_folder, single_file_arrays
 from tests.references import cases

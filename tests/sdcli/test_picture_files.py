@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from sdcli.engine.pixels import to_image
 from sdcli.errors import FileError
 from sdcli.files import atomic_write
 from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.pictures.saving import ContactSheet, Destination, Writer
+from sdcli.pipeline.pixels import to_image
 from tests.sdcli.support import files
 
 INPUTS = {

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdcli.engine.conditioning import emphasize
 from sdcli.errors import FileError, RequestError
 from sdcli.models.tokenizer import COMMA
+from sdcli.pipeline.conditioning import emphasize
 from sdcli.prompts.chunks import Weighted, pack
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse

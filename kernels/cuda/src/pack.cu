@@ -29,7 +29,7 @@ struct Pack {
   int columns, weight_steps;
   int first_column, first_step;
   int padded_rows;  // the last weight of a product also clears the spare columns
-  int gated, doubles;
+  int gated, upsamples_2x;
   Divisor vectors, chunk_vectors, taps;
 };
 
@@ -180,8 +180,8 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
       } else {
         // On a doubled image, the stored taps that fall on the same small pixel add up.
 #pragma unroll 1
-        for (int t = a.doubles ? 0 : tap; t < (a.doubles ? 9 : tap + 1); ++t)
-          if (!a.doubles || (t / 3 + 1 - phase / 2) / 2 * 2 + (t % 3 + 1 - phase % 2) / 2 == tap)
+        for (int t = a.upsamples_2x ? 0 : tap; t < (a.upsamples_2x ? 9 : tap + 1); ++t)
+          if (!a.upsamples_2x || (t / 3 + 1 - phase / 2) / 2 * 2 + (t % 3 + 1 - phase % 2) / 2 == tap)
             gather<F>(v[r], a, run_at(a, row, channel, t));
       }
     }

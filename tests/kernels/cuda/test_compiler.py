@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdcli.kernels import graph as ops
+from sdcli.kernels.cuda.plan import choose
+from sdcli.kernels.cuda.plan.attention import attend
+from sdcli.kernels.cuda.plan.card import typical_card
+from sdcli.kernels.cuda.plan.launch import Kernel, View
+from sdcli.kernels.cuda.plan.products import multiply
+from sdcli.kernels.cuda.plan.tiling import Problem
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.graph import Shape
-from sdcli.kernels.planner import choose
-from sdcli.kernels.planner.attention import attend
-from sdcli.kernels.planner.card import typical_card
-from sdcli.kernels.planner.launch import Kernel, View
-from sdcli.kernels.planner.products import multiply
-from sdcli.kernels.planner.tiling import Problem
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
-from sdcli.kernels.cuda import compiler
+from sdcli.kernels.cuda.runtime import compiler
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
 SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
@@ -26,7 +26,7 @@ SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
 def variants(card):
     """All that the planner can choose, for the head sizes of real networks and the smallest."""
     kernels = {Kernel.of("pack.cu", "pack", "", f"Format::{name}", plain) for name in BLOCKS for plain in (False, True)}
-    kernels |= {Kernel.of("passes.cu", "convert", "", *pair) for pair in [("half", "float"), ("float", "half")]}
+    kernels |= {Kernel.of("elementwise.cu", "convert", "", *pair) for pair in [("half", "float"), ("float", "half")]}
     kernels |= {Kernel.of("pack.cu", "find_gains", "", f"Format::{name}") for name in ("F16", "Q8_0")}
     kernels |= {Kernel.of("norms.cu", "group_affine", "", threads) for threads in (128, 1024)}
     for channels, window, stride in [(4, 3, 1), (512, 1, 1), (512, 3, 1), (512, 3, 2), (512, 5, 1), (512, 5, 2)]:

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdcli.kernels.cuda.structs import divisor
+from sdcli.kernels.cuda.runtime.structs import divisor
 
 LARGEST = 2**31 - 1
 

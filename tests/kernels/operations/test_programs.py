@@ -32,9 +32,9 @@ def test_weighted_sum_with_numbers_and_arrays_as_weights(backend, count):
 
 
 def test_steady_work_follows_its_input_and_results_outlive_later_runs(backend):
-    x, text = placeholder("x", SHAPE), placeholder("text", SHAPE, steady=True)
+    x, text = placeholder("x", SHAPE), placeholder("text", SHAPE, step_invariant=True)
     doubled = linear(text, weight(2 * np.eye(8)))
-    program = load(backend, {"sum": x + doubled, "steady": doubled})
+    program = load(backend, {"sum": x + doubled, "step_invariant": doubled})
     texts = [normal(seed, SHAPE) for seed in (0, 1)]
     uploaded = [upload(backend, each) for each in texts]
     runs = [(normal(2 + index, SHAPE), which) for index, which in enumerate((0, 0, 1, 0))]
@@ -44,4 +44,4 @@ def test_steady_work_follows_its_input_and_results_outlive_later_runs(backend):
     for (values, which), result in zip(runs, results, strict=True):
         want = values + 2 * texts[which]
         assert_within(backend.download(result["sum"]), want, rounding(backend, want))
-        assert_within(backend.download(result["steady"]), 2 * texts[which], 0)
+        assert_within(backend.download(result["step_invariant"]), 2 * texts[which], 0)

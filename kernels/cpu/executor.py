@@ -1,0 +1,179 @@
+"""Running planned graphs with NumPy."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from time import perf_counter
+
+import numpy as np
+import psutil
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+from sdcli.kernels import graph
+from sdcli.kernels.backend import Array, Layer, Loaded, Progress, Stage
+from sdcli.kernels.cpu import operations
+from sdcli.kernels.cpu.convolution import Lap, convolve
+from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan, weights_of
+from sdcli.kernels.graph import Tensor
+from sdcli.kernels.weights import Floats, Weight
+
+_BLAS = ThreadpoolController().select(user_api="blas")
+
+
+class CpuBackend:
+    name = "CPU"
+
+    def __init__(self, max_bytes: int | None = None) -> None:
+        self._max_bytes = max_bytes
+        self._weights = _HeldWeights()
+
+    def plan(self, stages: Mapping[str, Stage]) -> CpuPlan:
+        return make_plan(stages, self._max_bytes or psutil.virtual_memory().available + self._weights.own_bytes)
+
+    def load(self, plan: CpuPlan, progress: Progress | None = None) -> Loaded:
+        """Reads nothing yet: a network's weights are converted when it runs, in place of the last one's."""
+        return Loaded({name: CpuProgram(schedule, self._weights) for name, schedule in plan.schedules.items()}, 0.0)
+
+    def upload(self, values: Floats) -> Array:
+        return np.array(values, np.float32, order="C")
+
+    def download(self, array: Array) -> Floats:
+        return np.array(array)
+
+    def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
+        total = np.zeros(terms[0][1].shape, np.float32)
+        with np.errstate(all="ignore"):
+            for weight, array in terms:
+                total += np.asarray(weight, np.float32) * np.asarray(array)
+        return total
+
+    def synchronize(self) -> None:
+        """Every call has finished by the time it returns."""
+
+
+class _HeldWeights:
+    """The running network's weights: each in float32, or with its stored bytes at hand to unpack at every use."""
+
+    def __init__(self) -> None:
+        self._held: dict[Weight, Floats | Weight] = {}
+        self._schedule: Schedule | None = None
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(held.nbytes for held in self._held.values() if isinstance(held, np.ndarray))
+
+    def switch_to(self, schedule: Schedule) -> None:
+        if schedule is self._schedule:
+            return
+        self._schedule, wanted = None, schedule.unpacked
+        self._held = {w: held for w, held in self._held.items() if wanted.get(w) == isinstance(held, np.ndarray)}
+        for weight, unpacked in wanted.items():
+            if weight not in self._held:
+                self._held[weight] = _unpack(weight) if unpacked else _read_once(weight)
+        self._schedule = schedule
+
+    def __getitem__(self, weight: Weight) -> Floats:
+        held = self._held[weight]
+        return _unpack(held) if isinstance(held, Weight) else held
+
+
+def _unpack(weight: Weight) -> Floats:
+    values = weight.values()
+    if values.ndim == 1:
+        return values
+    return np.ascontiguousarray(values.transpose(0, 2, 3, 1) if values.ndim == 4 else values[:, None, None])
+
+
+def _read_once(weight: Weight) -> Weight:
+    data = weight.stored.read()
+    return replace(weight, stored=replace(weight.stored, read=lambda: data))
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.milliseconds: dict[str, float] = defaultdict(float)
+        self._last = perf_counter()
+
+    def lap(self, name: str) -> None:
+        before, self._last = self._last, perf_counter()
+        self.milliseconds[name] += 1000 * (self._last - before)
+
+
+class CpuProgram:
+    def __init__(self, schedule: Schedule, weights: _HeldWeights) -> None:
+        self._schedule = schedule
+        self._weights = weights
+        self._step_invariant: dict[
+            Tensor, Floats
+        ] = {}  # the last run's step-invariant inputs, and what is kept of the work on them
+
+    def __call__(self, **inputs: Array) -> dict[str, Array]:
+        values, _ = self._run(inputs)
+        return {name: values[tensor] for name, tensor in self._schedule.graph.outputs.items()}
+
+    def profile(self, **inputs: Array) -> list[tuple[Layer, float]]:
+        self._step_invariant = {}
+        return self._run(inputs)[1]
+
+    def _run(self, inputs: Mapping[str, Array]) -> tuple[dict[Tensor, Floats], list[tuple[Layer, float]]]:
+        schedule = self._schedule
+        values: dict[Tensor, Floats] = {t: np.asarray(inputs[name]) for name, t in schedule.graph.inputs.items()}
+        for tensor, given in values.items():
+            if given.shape != tensor.shape:
+                raise ValueError(f"{tensor.op} takes {tensor.shape}, not {given.shape}")
+        step_invariant_inputs = [
+            tensor for tensor in values if isinstance(tensor.op, graph.Input) and tensor.op.step_invariant
+        ]
+        if any(self._step_invariant.get(tensor) is not values[tensor] for tensor in step_invariant_inputs):
+            self._step_invariant = {}
+        values |= self._step_invariant
+        self._weights.switch_to(schedule)
+
+        timings = []
+        with np.errstate(all="ignore"):  # overflow is expected in exp, and callers look for NaN in the results
+            for step in schedule.steps:
+                if not (step.step_invariant and self._step_invariant):
+                    timings += self._run_step(step, values)
+                for tensor in step.dying:
+                    values.pop(tensor, None)
+        self._step_invariant = {tensor: values[tensor] for tensor in (*step_invariant_inputs, *schedule.kept)}
+        return values, timings
+
+    def _run_step(self, step: Step, values: dict[Tensor, Floats]) -> list[tuple[Layer, float]]:
+        tensor, method, watch = step.tensor, step.layers[-1].method, _Stopwatch()
+        weights = [self._weights[weight] for weight in weights_of(tensor)]
+        watch.lap("unpack")
+        with _BLAS.limit(limits=1) if step.one_thread else nullcontext():
+            values[tensor] = _compute(tensor, method, [values[source] for source in tensor.inputs], weights, watch.lap)
+        watch.lap(method)
+        return [(layer, watch.milliseconds[layer.method]) for layer in step.layers]
+
+
+def _compute(tensor: Tensor, method: str, inputs: list[Floats], weights: list[Floats], lap: Lap) -> Floats:
+    x = inputs[0]
+    match op := tensor.op:
+        case graph.Conv():
+            return convolve(op, tensor.shape, method, x, weights[0], weights[1] if op.bias else None, lap)
+        case graph.GroupNorm():
+            return operations.group_norm(op, x, *weights)
+        case graph.LayerNorm():
+            return operations.layer_norm(op.eps, x, *weights)
+        case graph.Activation():
+            return operations.activate(op.function, x)
+        case graph.Geglu():
+            return operations.geglu(x)
+        case graph.Add():
+            return x + inputs[1]
+        case graph.Concat():
+            return np.concatenate(inputs, axis=3)
+        case graph.Slice():
+            return operations.view(op, tensor.shape, x)
+        case graph.Resample():
+            return operations.resample(op, tensor.shape, x)
+        case graph.Attention():
+            return operations.attention(op, *inputs)
+        case graph.Sinusoid():
+            return operations.sinusoid(op.width, x)
+        case graph.Input():
+            raise AssertionError("inputs are given, not computed")

@@ -1,0 +1,127 @@
+"""A method and a tile for each product: the fastest that leaves the memory peak where it must be."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from sdcli.kernels.backend import Method
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.estimates import total_us
+from sdcli.kernels.cuda.plan.fuse import unrepeated
+from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
+from sdcli.kernels.cuda.plan.nodes import Nodes, Plain, Product
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem, Tile
+from sdcli.kernels.graph import Slice, Tensor
+
+PORTABLE_TILES = [
+    *(Tile("portable", haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)),
+    *(Tile("portable", haloed, 64, columns) for haloed in (False, True) for columns in (64, 128, 160)),
+]
+HOPPER_TILES = [
+    *(Tile("hopper", False, 128, columns) for columns in (32, 64, 128, 160, 256)),
+    *(Tile("hopper", False, 256, columns) for columns in (128, 160)),
+    *(Tile("hopper", True, 128, columns) for columns in (64, 128, 160)),
+    *(Tile("hopper", True, 256, columns) for columns in (32, 128, 160)),
+]
+THIN_TILE = Tile("thin", False, 64, 64)
+NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
+
+
+class Option(NamedTuple):
+    us: float
+    scratch: int
+    choice: Choice
+
+
+def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]:
+    methods = ["gemm"] if problem.is_linear else ["direct", "implicit", "im2col"] if method == "auto" else [method]
+    for name in methods:
+        if name == "im2col" and problem.phases > 1:
+            continue
+        if name == "direct" and problem.source.channels <= 8 and problem.phases == 1 and not problem.shortcut_channels:
+            yield Choice(name, THIN_TILE)
+            continue
+        haloed = name == "direct"
+        on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
+        for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
+            if tile.haloed != haloed or not (on_hopper or tile.stages(card, problem)):
+                continue
+            for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
+                for splits in _splits(card, problem, Choice(name, tile, band=band)):
+                    yield Choice(name, tile, splits, False, band)
+                    if haloed and problem.normalizes:
+                        yield Choice(name, tile, splits, True)
+
+
+def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
+    """Under `auto` a band stays in L2. Forced, it is as large as memory allows, as in other tools."""
+    out = problem.out
+    row_bytes = 2 * out.batch * out.width * problem.unfolded_channels
+    sizes = [2**bits for bits in range(20, 34, 2)] if forced else [card.l2_bytes // 2]
+    return {ceil_div(out.height, ceil_div(out.height, max(1, size // row_bytes))) for size in sizes}
+
+
+def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
+    """Those that nearly fill the card once or twice, and leave no split empty."""
+    tiles, steps = choice.tiles(problem), choice.steps(problem)
+    counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in (0.5, 1, 2)}
+    return {1} | {ceil_div(steps, ceil_div(steps, count)) for count in counts if count > 1}
+
+
+@lru_cache(4096)
+def options(card: Card, problem: Problem, method: Method) -> list[Option]:
+    """From the fastest to the leanest: each needs less scratch memory than the one before."""
+    rated = [Option(total_us(card, problem, c), c.scratch_bytes(problem), c) for c in candidates(card, problem, method)]
+    useful: list[Option] = []
+    for option in sorted(rated, key=lambda option: option[:2]):
+        if not useful or option.scratch < useful[-1].scratch:
+            useful.append(option)
+    return useful
+
+
+def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
+    """The tensors alive while each node runs, without its own scratch."""
+    owners: dict[Tensor, Tensor] = {}
+    first, last = {}, {}
+    for index, (tensor, node) in enumerate(nodes.items()):
+        is_view = isinstance(node, Plain) and (isinstance(node.op, Slice) or unrepeated(nodes, tensor) is not tensor)
+        owners[tensor] = owners[node.inputs[0]] if is_view else tensor
+        first[tensor] = index
+        for used in (tensor, *node.inputs):
+            last[owners[used]] = index
+    changes = [0] * (len(nodes) + 1)
+    for tensor, end in last.items():
+        nbytes = 2 * tensor.shape.rows * round_up(tensor.channels, 8)
+        changes[0 if tensor in step_invariant else first[tensor]] += nbytes
+        changes[-1 if tensor in step_invariant else end + 1] -= nbytes
+    return dict(zip(nodes, accumulate(changes), strict=False))
+
+
+class Chooser:
+    """Choices follow from one number: the peak that products may raise the live memory to."""
+
+    def __init__(self, card: Card, nodes: Nodes, step_invariant: set[Tensor], method: Method) -> None:
+        live = live_bytes(nodes, step_invariant)
+        self._products = {
+            tensor: (live[tensor], options(card, Problem.of(node, tensor), method))
+            for tensor, node in nodes.items()
+            if isinstance(node, Product)
+        }
+        lowest = max([*live.values(), *(base + found[-1].scratch for base, found in self._products.values())])
+        peaks = {base + option.scratch for base, found in self._products.values() for option in found}
+        # Every peak worth planning for, up to the first that costs next to no time.
+        self.peaks = sorted({lowest} | {peak for peak in peaks if peak > lowest})
+        good_enough = (1 + NEGLIGIBLE) * self._us(self.peaks[-1])
+        while len(self.peaks) > 1 and self._us(self.peaks[-2]) <= good_enough:
+            self.peaks.pop()
+
+    def _options(self, peak: int) -> Iterator[Option]:
+        for base, found in self._products.values():
+            yield next(option for option in found if base + option.scratch <= peak)
+
+    def _us(self, peak: int) -> float:
+        return sum(option.us for option in self._options(peak))
+
+    def choices(self, peak: int) -> dict[Tensor, Choice]:
+        return {tensor: option.choice for tensor, option in zip(self._products, self._options(peak), strict=True)}

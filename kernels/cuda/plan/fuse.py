@@ -1,0 +1,212 @@
+"""Each fusion gives some tensors a node that does more; nodes that lose their readers are then dropped."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+from sdcli.kernels.backend import Method
+from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product
+from sdcli.kernels.formats import is_quantized
+from sdcli.kernels.graph import (
+    Activation,
+    Add,
+    Concat,
+    Conv,
+    Geglu,
+    Graph,
+    GroupNorm,
+    Input,
+    LayerNorm,
+    Resample,
+    Slice,
+    Tensor,
+)
+
+# A merged weight is staged, streamed and unpacked as one piece, so its size is a floor on memory.
+MERGED_ELEMENTS, MERGED_QUANTIZED_ELEMENTS = 2**25, 2**23
+
+Fusion = Callable[[Nodes, Counter[Tensor]], None]  # the counter holds each tensor's number of readers
+
+
+def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """SiLU joins a group norm; any activation, and GEGLU, joins a product."""
+    for tensor, node in nodes.items():
+        if not isinstance(node, Plain) or not node.inputs or readers[node.inputs[0]] > 1:
+            continue
+        match node.op, nodes[node.inputs[0]]:
+            case Activation("silu"), Normalize(silu=False) as norm:
+                nodes[tensor] = replace(norm, silu=True)
+            case Activation(function), Product(activation=None) as product:
+                nodes[tensor] = replace(product, activation=function)
+            case Geglu(), Product(is_bare=True) as product if tensor.channels % 16 == 0:
+                nodes[tensor] = replace(product, activation="gelu", gated=True)
+
+
+def fold_sums(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """What is added to a product becomes its starting value or, if it is a 1x1 convolution, more of its steps."""
+
+    def open_product(tensor: Tensor) -> Product | None:
+        node = nodes[tensor]
+        return node if isinstance(node, Product) and readers[tensor] == 1 and not node.activation else None
+
+    for tensor, node in nodes.items():
+        if not (isinstance(node, Plain) and isinstance(node.op, Add)):
+            continue
+        hosts = [
+            (p, b) for a, b in (node.inputs, node.inputs[::-1]) if a.shape == tensor.shape and (p := open_product(a))
+        ]
+        if not hosts:
+            continue
+        host, other = min(hosts, key=lambda pair: pair[0].is_linear)
+        guest = open_product(other)
+        if guest and other.shape == tensor.shape and _is_shortcut(guest, host):
+            nodes[tensor] = replace(host, shortcut=guest.conv, shortcut_sources=guest.sources)
+        elif len(host.addends) < 2:
+            nodes[tensor] = replace(host, addends=(*host.addends, other))
+
+
+def _is_shortcut(guest: Product, host: Product) -> bool:
+    """The host's window must pass over the very pixel that the guest reads."""
+    centred = host.conv.stride == 1 and host.sources[0].shape[:3] == guest.sources[0].shape[:3]
+    # Going by the weight, a time embedding is not taken for a shortcut on a map of one pixel.
+    convolves = guest.is_linear and len(guest.conv.weight.shape) == 4
+    return centred and convolves and guest.is_bare and not (host.shortcut or host.is_linear)
+
+
+def fold_concats(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """Norms and 1x1 convolutions read both halves where they lie."""
+
+    def halves(sources: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        match [nodes[source] for source in sources]:
+            case [Plain(Concat(), inputs)] if inputs[0].channels % 64 == 0:
+                return inputs
+        return sources
+
+    for tensor, node in nodes.items():
+        if isinstance(node, Normalize):
+            nodes[tensor] = replace(node, inputs=halves(node.inputs))
+        elif isinstance(node, Product) and node.shortcut:
+            nodes[tensor] = replace(node, shortcut_sources=halves(node.shortcut_sources))
+        elif isinstance(node, Product) and node.is_linear:
+            nodes[tensor] = replace(node, sources=halves(node.sources))
+
+
+def fold_group_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """A convolution takes over the norm before it. Whether that needs a pass of its own depends on the method."""
+    for tensor, node in nodes.items():
+        if isinstance(node, Product) and not node.is_linear and readers[node.sources[0]] == 1:
+            norm = nodes[node.sources[0]]
+            if isinstance(norm, Normalize) and norm.silu:
+                nodes[tensor] = replace(node, sources=norm.inputs, group_norm=norm.op)
+
+
+def fold_upsampling(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """4/9 of the work, and no large tensor. It holds only where both sides exactly double."""
+    for tensor, node in nodes.items():
+        if not (isinstance(node, Product) and node.is_bare and not node.group_norm):
+            continue
+        match (node.conv.window, node.conv.stride, node.conv.padding), nodes[node.sources[0]]:
+            case ((3, 3), 1, (1, 1, 1, 1)), Plain(Resample(zoom=2), (small,)):
+                if tensor.shape.pixels == 4 * small.shape.pixels:
+                    nodes[tensor] = replace(node, sources=(small,), upsamples_2x=True)
+
+
+def fold_layer_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """Between two linear layers, the first emits the moments and the second applies them to its sums."""
+    for tensor, node in nodes.items():
+        if not (isinstance(node, Product) and node.is_linear and not node.addends and len(node.sources) == 1):
+            continue
+        match nodes[node.sources[0]]:
+            case Plain(LayerNorm() as norm, (raw,)):
+                producer = nodes[unrepeated(nodes, raw)]
+                if isinstance(producer, Product) and producer.is_linear and not producer.gated:
+                    nodes[tensor] = replace(node, sources=(raw,), layer_norm=norm)
+
+
+def merge_siblings(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """Linear layers on one input become one product, and their results views of it."""
+    families = defaultdict[object, list[tuple[Tensor, Product]]](list)
+    normed = {unrepeated(nodes, n.sources[0]) for n in nodes.values() if isinstance(n, Product) and n.layer_norm}
+    for tensor, node in nodes.items():
+        sliceable = tensor.channels % 8 == 0 and tensor not in normed  # row moments cover a product's whole width
+        if sliceable and isinstance(node, Product) and node.is_linear and node.is_bare:
+            families[node.sources, node.layer_norm].append((tensor, node))
+
+    for family in families.values():
+        convs = [node.conv for _, node in family]
+        quantized = any(is_quantized(conv.weight.stored.format) for conv in convs)
+        limit = MERGED_QUANTIZED_ELEMENTS if quantized else MERGED_ELEMENTS
+        groups: list[list[tuple[Tensor, Product]]] = []
+        room = 0
+        for member, conv in zip(family, convs, strict=True):
+            if (room := room - prod(conv.weight.shape)) < 0:
+                groups.append([])
+                room = limit - prod(conv.weight.shape)
+            groups[-1].append(member)
+        for group in groups:
+            if len(group) > 1:
+                _merge(nodes, group)
+
+
+def _merge(nodes: Nodes, group: list[tuple[Tensor, Product]]) -> None:
+    first, node = group[0]
+    whole = replace(first, shape=first.shape._replace(channels=sum(tensor.channels for tensor, _ in group)))
+    nodes[whole] = replace(node, convs=tuple(member.conv for _, member in group))
+    start = 0
+    for tensor, _ in group:
+        nodes[tensor] = Plain(Slice((0, 0, 0, start), (1, 1, 1, 1)), (whole,))
+        start += tensor.channels
+
+
+def unrepeated(nodes: Nodes, tensor: Tensor) -> Tensor:
+    """The single image of which a tensor is a broadcast view, or the tensor itself."""
+    match nodes[tensor]:
+        case Plain(Resample(1, 0), (image,)) if image.shape.batch == 1:
+            return image
+    return tensor
+
+
+def fusions_for(method: Method) -> list[Fusion]:
+    fusions: list[Fusion] = [
+        fold_sums,
+        fold_activations,
+        fold_concats,
+        fold_group_norms,
+        fold_layer_norms,
+        merge_siblings,
+    ]
+    return fusions if method == "im2col" else [*fusions, fold_upsampling]  # one unfolding cannot serve four phases
+
+
+def fuse(graph: Graph, fusions: Sequence[Fusion]) -> Nodes:
+    nodes = {tensor: _unfused(tensor) for tensor in graph.tensors}
+    readers = Counter([*graph.outputs.values(), *(source for tensor in graph.tensors for source in tensor.inputs)])
+    for apply in fusions:
+        apply(nodes, readers)
+        needed, pending = set(), list(graph.outputs.values())
+        while pending:
+            if (tensor := pending.pop()) not in needed:
+                needed.add(tensor)
+                pending += nodes[tensor].inputs
+        nodes = {tensor: node for tensor, node in nodes.items() if tensor in needed}
+    # A merged tensor has its first member's serial, and more channels.
+    return dict(sorted(nodes.items(), key=lambda item: (item[0].serial, -item[0].channels)))
+
+
+def _unfused(tensor: Tensor) -> Node:
+    match tensor.op:
+        case Conv():
+            return Product((tensor.op,), tensor.inputs)
+        case GroupNorm():
+            return Normalize(tensor.op, tensor.inputs)
+    return Plain(tensor.op, tensor.inputs)
+
+
+def step_invariant_tensors(nodes: Nodes) -> set[Tensor]:
+    """Those that depend on step-invariant inputs alone, and so can be hoisted out of the steps."""
+    step_invariant: set[Tensor] = set()
+    for tensor, node in nodes.items():
+        if tensor.op.step_invariant if isinstance(tensor.op, Input) else step_invariant.issuperset(node.inputs):
+            step_invariant.add(tensor)
+    return step_invariant

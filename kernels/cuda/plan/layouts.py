@@ -1,0 +1,232 @@
+"""How weights lie on the card. A layout names its sources and gives their places, without reading any of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from sdcli.kernels.cuda.plan.codebooks import codebook
+from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, ceil_div, round_up
+from sdcli.kernels.cuda.plan.patches import PatchTable
+from sdcli.kernels.formats import is_quantized
+from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
+from sdcli.kernels.weights import Bytes, Floats, Weight
+
+COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
+ALIGNMENT = 256
+WIDEST_TILE = 256  # a ragged tile reads its bias past the last column
+
+
+def padded(values: Floats, size: int) -> Floats:
+    out = np.zeros(size, np.float32)
+    out[: values.size] = values
+    return out
+
+
+@dataclass(frozen=True)
+class NormVectors:
+    """fp32 scale, then shift."""
+
+    norm: GroupNorm | LayerNorm
+
+    @property
+    def name(self) -> str:
+        return self.norm.scale.stored.name
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * round_up(4 * self.norm.scale.shape[0], ALIGNMENT)
+
+    def head(self) -> Floats:
+        return np.concatenate([padded(v.values(), self.nbytes // 8) for v in (self.norm.scale, self.norm.shift)])
+
+    def fields(self, at: Address) -> dict[str, object]:
+        return {"scale": at, "shift": at.plus(self.nbytes // 2)}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One stored weight in a matrix, and what the packing kernel needs of it: its payload."""
+
+    weight: Weight
+    window: tuple[int, int]
+    first_column: int
+    padded_rows: int
+    first_step: int
+    steps: int
+
+    @cached_property
+    def table(self) -> PatchTable:
+        return PatchTable(self.weight.patches)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Of the stored bytes, the codebook, the patches, and the end."""
+        stored = self.weight.stored
+        sizes = [stored.nbytes + 64, codebook(stored.format).size, self.table.nbytes]  # a decoder may read past the end
+        return [0, *accumulate(round_up(size, ALIGNMENT) for size in sizes)]
+
+    @property
+    def is_plain(self) -> bool:
+        return self.window == (1, 1) and self.weight.shape[1] % 8 == 0 and not self.weight.patches
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel.of("pack.cu", "pack", "Pack", f"Format::{self.weight.stored.format}", self.is_plain)
+
+    @property
+    def gains_kernel(self) -> Kernel:
+        return Kernel.of("pack.cu", "find_gains", "Pack", f"Format::{self.weight.stored.format}")
+
+    def fields(self, payload: Address) -> dict[str, object]:
+        weight = self.weight
+        return dict(
+            data=payload, codebook=payload.plus(self.offsets[1]), patches=payload.plus(self.offsets[2]),
+            patch_count=len(self.table), scale=weight.scale, rows=weight.shape[0], channels=weight.shape[1],
+            window_height=self.window[0], window_width=self.window[1],
+        )  # fmt: skip
+
+    def finding_gains(self, payload: Address) -> Iterator[Launch]:
+        for index, by_channel in self.table.rescalings().items():
+            blocks = ceil_div(self.weight.shape[1], 8) if by_channel else self.weight.shape[0]
+            yield Launch(self.gains_kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
+
+    def payload(self) -> Iterator[tuple[int, Bytes]]:
+        yield 0, self.weight.stored.read()
+        if (book := codebook(self.weight.stored.format)).size:
+            yield self.offsets[1], book
+        if self.weight.patches:
+            yield self.offsets[2], self.table.data()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A product's weights: the fp32 bias, a folded layer norm's vectors, then the body.
+
+    The body is the packed matrix. Where a linear layer is quantized it is the parts' payloads instead, and the
+    matrix is packed into scratch memory before each use.
+    """
+
+    convs: tuple[Conv, ...]
+    shortcut: Conv | None
+    layer_norm: LayerNorm | None
+    gated: bool
+    upsamples_2x: bool
+    depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
+
+    def __hash__(self) -> int:
+        return hash(self.convs[0].weight.stored)
+
+    @property
+    def name(self) -> str:
+        return self.convs[0].weight.stored.name
+
+    @cached_property
+    def columns(self) -> int:
+        return round_up(sum(conv.weight.shape[0] for conv in self.convs), 32)
+
+    @property
+    def taps(self) -> int:
+        return 4 if self.upsamples_2x else self.convs[0].window[0] * self.convs[0].window[1]
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        steps = ceil_div(round_up(self.convs[0].weight.shape[1], self.depth) * self.taps, 64)
+        starts = [0, *accumulate(conv.weight.shape[0] for conv in self.convs[:-1]), self.columns]
+        parts = [
+            Part(conv.weight, conv.window, starts[i], starts[i + 1] - starts[i], 0, steps)
+            for i, conv in enumerate(self.convs)
+        ]
+        if self.shortcut:
+            weight = self.shortcut.weight
+            parts.append(Part(weight, (1, 1), 0, self.columns, steps, ceil_div(weight.shape[1], 64)))
+        return parts
+
+    @property
+    def steps(self) -> int:
+        return self.parts[-1].first_step + self.parts[-1].steps
+
+    @property
+    def packed_bytes(self) -> int:
+        return (4 if self.upsamples_2x else 1) * self.steps * self.columns * 128
+
+    @cached_property
+    def stays_quantized(self) -> bool:
+        return self.taps == 1 and any(is_quantized(conv.weight.stored.format) for conv in self.convs)
+
+    @cached_property
+    def payload_offsets(self) -> list[int]:
+        return [0, *accumulate(part.offsets[-1] for part in self.parts)]
+
+    @property
+    def sums_at(self) -> int:
+        return round_up(4 * (self.columns + WIDEST_TILE), ALIGNMENT)
+
+    @property
+    def norm_at(self) -> int:
+        return 2 * self.sums_at
+
+    @property
+    def body_at(self) -> int:
+        return self.norm_at + NormVectors(self.layer_norm).nbytes if self.layer_norm else self.sums_at
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.body_at + (self.payload_offsets[-1] if self.stays_quantized else self.packed_bytes)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Scratch memory for loading it."""
+        return self.packed_bytes if self.stays_quantized else self.payload_offsets[-1]
+
+    def head(self) -> Floats:
+        """All before the body. The layer norm's share of the bias, and the sums, are added on the card."""
+        head = np.zeros(self.body_at // 4, np.float32)
+        for conv, part in zip((*self.convs, self.shortcut), self.parts, strict=False):
+            if conv and conv.bias:
+                head[part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
+        if self.gated:
+            head[: self.columns] = head[: self.columns].reshape(2, -1, 4).swapaxes(0, 1).reshape(-1)
+        if self.layer_norm:
+            head[self.norm_at // 4 :] = NormVectors(self.layer_norm).head()
+        return head
+
+    def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
+        launches = []
+        for part, offset in zip(self.parts, self.payload_offsets, strict=False):
+            is_shortcut = part.first_step > 0
+            fields = part.fields(payloads.plus(offset)) | dict(
+                channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
+                first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
+                gated=self.gated, upsamples_2x=self.upsamples_2x, vectors=8 * part.steps,
+                chunk_vectors=8 if is_shortcut else self.depth // 8, taps=1 if is_shortcut else self.taps,
+            )  # fmt: skip
+            blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
+            launches.append(Launch(part.kernel, (blocks, 4 if self.upsamples_2x else 1), 128, fields))
+        return launches
+
+    def installation(self, at: Address, staging: Address) -> tuple[Address, list[Launch]]:
+        """Where to upload the payloads, and what to run then."""
+        body = at.plus(self.body_at)
+        payloads, packed = (body, staging) if self.stays_quantized else (staging, body)
+        placed = zip(self.parts, self.payload_offsets, strict=False)
+        gains = [launch for part, offset in placed for launch in part.finding_gains(payloads.plus(offset))]
+        if not self.layer_norm:
+            return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed, None)
+
+        def sum_columns(into: Address) -> Launch:
+            fields: dict[str, object] = dict(weights=packed, out=into, columns=self.columns, weight_steps=self.steps)
+            return Launch(COLUMN_SUMS, (self.columns // 4,), 128, fields)
+
+        # W shift joins the bias. The sums of W scale are taken after rounding, or the mean would not cancel.
+        scale = at.plus(self.norm_at)
+        shift = scale.plus(NormVectors(self.layer_norm).nbytes // 2)
+        return payloads, [
+            *gains, *self.packing(payloads, packed, shift), sum_columns(at),
+            *self.packing(payloads, packed, scale), sum_columns(at.plus(self.sums_at)),
+        ]  # fmt: skip
+
+
+WeightLayout = Matrix | NormVectors

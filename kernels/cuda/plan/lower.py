@@ -1,0 +1,298 @@
+"""From fused nodes and their choices to launches over symbolic buffers."""
+
+from collections.abc import Collection, Mapping, Sequence
+from math import prod
+
+from sdcli.kernels import graph as ops
+from sdcli.kernels.backend import Layer
+from sdcli.kernels.cuda.plan import elementwise, estimates
+from sdcli.kernels.cuda.plan.attention import attend
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.elementwise import ChannelMoments
+from sdcli.kernels.cuda.plan.fuse import unrepeated
+from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
+from sdcli.kernels.cuda.plan.layouts import Matrix, NormVectors, WeightLayout
+from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product
+from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem
+from sdcli.kernels.graph import Graph, Tensor
+
+
+class Lowering:
+    def __init__(
+        self,
+        card: Card,
+        stage: str,
+        graph: Graph,
+        nodes: Nodes,
+        step_invariant: Collection[Tensor],
+        choices: Mapping[Tensor, Choice],
+        streamed: Collection[WeightLayout] = (),
+    ) -> None:
+        self.hoisted: list[Launch] = []
+        self.launches: list[Launch] = []
+        self.layouts: dict[WeightLayout, None] = {}  # in order of first use
+        self.reread: set[Block] = set()  # once for each tile of queries: the last thing to put across the bus
+        self._card, self._stage, self._nodes, self._streamed = card, stage, nodes, streamed
+        self._name = ""  # of the last weight met, which also names the passes that follow it
+        self._views: dict[Tensor, View] = {}
+        self._floats = {tensor: View.floats(tensor.shape) for tensor in graph.inputs.values()}
+        self.inputs = {name: self._floats[tensor] for name, tensor in graph.inputs.items()}
+        self._row_moments: dict[Tensor, Moments] = {}
+        self._channel_moments: dict[Tensor, ChannelMoments] = {}
+        self._find_readers(graph)
+
+        for tensor, node in nodes.items():
+            self._result: Tensor | None = tensor
+            self._target = self.hoisted if tensor in step_invariant else self.launches
+            match node:
+                case Product():
+                    self._views[tensor] = self._product(tensor, node, choices[tensor])
+                case Normalize(op, inputs, silu):
+                    self._views[tensor] = self._apply(self._affine(op, inputs), inputs, silu)
+                case Plain(op, inputs):
+                    self._plain(tensor, op, inputs)
+
+        self._result, self._target = None, self.launches
+        self.outputs = {name: View.floats(tensor.shape) for name, tensor in graph.outputs.items()}
+        for name, out in self.outputs.items():
+            self._name = name
+            self._emit(
+                "convert", elementwise.convert(self._views[graph.outputs[name]], out, out.channels, ("half", "float"))
+            )
+
+    def _find_readers(self, graph: Graph) -> None:
+        """Which tensors are read as fp16, and which products must emit moments."""
+        self._read_as_halves = set(graph.outputs.values())
+        self._wants_rows, self._wants_channels = set[Tensor](), set[Tensor]()
+        for tensor, node in reversed(self._nodes.items()):
+            inputs = node.inputs
+            match node:
+                case Plain(ops.Sinusoid()):
+                    inputs = ()
+                case Plain(ops.Slice()) if tensor not in self._read_as_halves:
+                    inputs = ()
+                case Plain(ops.Attention()):
+                    inputs = inputs[:3]
+                case Product(layer_norm=ops.LayerNorm(), sources=sources):
+                    self._wants_rows.add(unrepeated(self._nodes, sources[0]))
+                case Product(group_norm=ops.GroupNorm() as norm, sources=sources) | Normalize(norm, sources):
+                    if _has_even_groups(norm):
+                        self._wants_channels.update(unrepeated(self._nodes, source) for source in sources)
+            self._read_as_halves.update(inputs)
+
+    def _layer(
+        self, method: str, us: float, nbytes: int, *, flop: int = 0, detail: str = "", scratch: int = 0
+    ) -> Layer:
+        floor_us = estimates.floor_us(self._card, flop, nbytes)
+        return Layer(self._stage, self._name, method, detail, scratch, us / 1e3, floor_us / 1e3, flop)
+
+    def _emit(self, kind: str | Layer, launch: Launch, nbytes: int = 0) -> None:
+        """A name stands for a pass that reads and writes its output's size, unless `nbytes` says otherwise."""
+        if isinstance(kind, str):
+            out = launch.fields["out"]
+            nbytes = nbytes or (4 * prod(out.shape) if isinstance(out, View) else 0)
+            kind = self._layer(kind, estimates.pass_us(self._card, nbytes), nbytes)
+        launch.layer, launch.result = kind, self._result
+        self._target.append(launch)
+
+    def _use(self, layout: WeightLayout) -> Address:
+        self.layouts[layout] = None
+        self._name = layout.name.removesuffix(".weight")
+        return Address(layout)
+
+    def _flat(self, view: View) -> View:
+        if not view.is_flat:
+            scattered, view = view, View.halves(view.shape)
+            self._emit("copy", elementwise.pointwise([scattered], view))
+        return view.flattened()
+
+    def _channels(self, x: View, first: int, count: int) -> View:
+        part = x.part((0, 0, 0, first), x.shape._replace(channels=count))
+        if first % 8 == 0 and (count % 8 == 0 or first + count == x.channels):
+            return part
+        aligned = View.halves(part.shape)
+        self._emit("copy", elementwise.convert(part, aligned, aligned.pixel_stride))
+        return aligned
+
+    def _plain(self, tensor: Tensor, op: ops.Op, inputs: tuple[Tensor, ...]) -> None:
+        if isinstance(op, ops.Slice) and inputs[0] in self._floats:
+            self._floats[tensor] = self._floats[inputs[0]].part(op.start, tensor.shape, op.step, itemsize=4)
+        if tensor not in self._read_as_halves:
+            return
+        out, views = View.halves(tensor.shape), [self._views[t] for t in inputs if t in self._views]
+        match op:
+            case ops.Input(name):
+                self._name = name
+                self._emit(
+                    "convert", elementwise.convert(self._floats[tensor], out, out.pixel_stride, ("float", "half"))
+                )
+            case ops.Slice(start, step):
+                pixels = views[0].part((*start[:3], 0), tensor.shape, step)
+                out = self._channels(pixels, start[3], tensor.channels)
+            case ops.Resample() if unrepeated(self._nodes, tensor) is not tensor:
+                out = views[0]._replace(image_stride=0, batch=out.batch)
+            case ops.Resample():
+                self._emit("resample", elementwise.pointwise(views, out, resample=op))
+            case ops.Concat() if views[0].channels % 8 == 0:
+                self._emit("copy", elementwise.pointwise(views, out))
+            case ops.Concat():
+                split = views[0].channels
+                self._emit("copy", elementwise.convert(views[0], out, split))
+                self._emit(
+                    "copy",
+                    elementwise.convert(views[1], out.part((0, 0, 0, split), out.shape), out.pixel_stride - split),
+                )
+            case ops.Add():
+                self._emit("add", elementwise.pointwise(views[:1], out, other=views[1].broadcast(out.shape)))
+            case ops.Activation(function):
+                self._emit(function, elementwise.pointwise(views, out, function=function))
+            case ops.Geglu():
+                value, gate = (self._channels(views[0], first, out.channels) for first in (0, out.channels))
+                self._emit("geglu", elementwise.pointwise([value], out, other=gate, function="gelu", gated=True))
+            case ops.LayerNorm(eps=eps):
+                vectors = NormVectors(op)
+                self._emit("layer norm", elementwise.layer_norm(views[0], out, vectors.fields(self._use(vectors)), eps))
+            case ops.Sinusoid(width):
+                self._emit("sinusoid", elementwise.sinusoid(self._floats[inputs[0]], out, width))
+            case ops.Attention(heads):
+                q, k, v = map(self._flat, views[:3])
+                self.reread |= {k.data.block, v.data.block}
+                launch = attend(
+                    self._card, op, q, k, v, out.flattened(), self._floats[inputs[3]] if inputs[3:] else None
+                )
+                flop = ops.textbook_flop(tensor)
+                us = estimates.attention_us(self._card, flop, heads * q.shape.rows * k.width)
+                detail = f"{heads} heads of {q.channels // heads}, {q.width} x {k.width}"
+                nbytes = 4 * (prod(q.shape) + prod(k.shape))
+                self._emit(self._layer("attention", us, nbytes, flop=flop, detail=detail), launch)
+        self._views[tensor] = out
+
+    def _affine(self, norm: ops.GroupNorm, sources: Sequence[Tensor]) -> Address:
+        """A group norm's scale and shift for each image and channel."""
+        vectors, found = NormVectors(norm), []
+        fields = vectors.fields(self._use(vectors))
+        for source in sources:
+            image = unrepeated(self._nodes, source)
+            moments = self._channel_moments.get(image) if _has_even_groups(norm) else None
+            if moments is None:
+                launch, moments = elementwise.channel_moments(self._views[image])
+                self._emit("moments", launch, 2 * prod(image.shape))
+            found.append(moments if image is source else moments._replace(moments=_for_all(moments.moments)))
+        launch, affine = elementwise.group_affine(norm, fields, _joined(sources), found)
+        self._emit("group affine", launch, sum(m.moments.data.block.nbytes for m in found))
+        return affine
+
+    def _apply(self, affine: Address, sources: Sequence[Tensor], silu: bool) -> View:
+        out, views = View.halves(_joined(sources)), [self._views[source] for source in sources]
+        self._emit("group norm", elementwise.pointwise(views, out, affine=affine, function="silu" if silu else None))
+        return out
+
+    def _weights(self, matrix: Matrix) -> tuple[dict[str, object], list[Transfer]]:
+        """The fields that name a product's weights, after any unpacking; and the transfer still to be waited for."""
+        at, transfers = self._use(matrix), []
+        if matrix in self._streamed:
+            transfers = [Transfer(matrix, Buffer(matrix.nbytes))]
+            at = Address(transfers[0].target)
+        weights = at.plus(matrix.body_at)
+        if matrix.stays_quantized:
+            payloads, weights = weights, Address(Buffer(matrix.packed_bytes))
+            nbytes = matrix.nbytes + matrix.packed_bytes
+            layer = self._layer("unpack", estimates.pass_us(self._card, nbytes), nbytes, scratch=matrix.packed_bytes)
+            for launch in matrix.packing(payloads, weights, at.plus(matrix.norm_at) if matrix.layer_norm else None):
+                launch.awaits, transfers = transfers, []
+                self._emit(layer, launch)
+        changes = weights.block is not matrix
+        fields = dict(weights=weights, weights_change=changes, bias=at)
+        return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
+
+    def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:
+        card, problem, result = self._card, Problem.of(node, tensor), View.halves(tensor.shape)
+        windowed, shortcuts = ([self._views[t] for t in group] for group in (node.sources, node.shortcut_sources))
+        addends = [self._views[addend].broadcast(tensor.shape) for addend in node.addends]
+        affine = self._affine(node.group_norm, node.sources) if node.group_norm else None
+        if affine and not choice.fuses_norm:
+            windowed, affine = [self._apply(affine, node.sources, silu=True)], None
+        out = result.part((0, 0, 0, 0), problem.out, (1, 2, 2)) if node.upsamples_2x else result
+        if node.is_linear:
+            windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
+
+        fields, transfers = self._weights(
+            Matrix(node.convs, node.shortcut, node.layer_norm, node.gated, node.upsamples_2x, choice.depth(problem))
+        )
+        fields |= dict(affine=affine, activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
+        if node.layer_norm:
+            image = unrepeated(self._nodes, node.sources[0])
+            rows = self._row_moments[image]
+            fields |= dict(input_rows=rows if image is node.sources[0] else _for_all(rows), eps=node.layer_norm.eps)
+        if tensor in self._wants_rows:
+            parts = ceil_div(problem.columns, choice.tile.columns if choice.splits == 1 else JOIN_COLUMNS)
+            rows = Moments(Address(Buffer(8 * out.shape.rows * parts)), out.width * parts, parts)
+            fields["output_rows"] = self._row_moments[tensor] = rows
+
+        bands = choice.bands(problem)
+        band_parts = [choice.cells(count, out.width).patches * problem.phases for _, count in bands]
+        moments, pairs = None, problem.columns // 2
+        if tensor in self._wants_channels and not node.gated:
+            parts = sum(band_parts)
+            moments = Moments(Address(Buffer(8 * out.batch * parts * pairs)), parts * pairs, parts)
+            self._channel_moments[tensor] = ChannelMoments(moments, tensor.channels, 1, pairs)
+
+        main = self._layer(
+            choice.method, estimates.product_us(card, problem, choice), estimates.moved_bytes(problem),
+            flop=problem.flop, detail=_describe(node, problem, choice), scratch=choice.scratch_bytes(problem),
+        )  # fmt: skip
+        join = self._layer("reduce", estimates.join_us(card, problem, choice), choice.partial_bytes(problem))
+        partials = Address(Buffer(choice.partial_bytes(problem))) if choice.splits > 1 else None
+        top, left = node.conv.padding[:2]
+        if choice.band:
+            shape = out.shape._replace(height=choice.band, channels=problem.unfolded_channels)
+            patches, image_view = View.halves(shape), windowed[0]
+            nbytes = 2 * (prod(problem.source) + out.shape.rows * shape.channels)
+            unfolding = self._layer("unfold", estimates.unfold_us(card, problem, choice), nbytes)
+        else:
+            fields |= dict(pad_top=top, pad_left=left)
+
+        for (first, count), parts in zip(bands, band_parts, strict=True):
+            if choice.band:
+                windowed = [patches.rows(0, count)]
+                self._emit(
+                    unfolding, elementwise.unfold(image_view, windowed[0], problem, top - first * problem.stride, left)
+                )
+            own = fields | dict(addends=[addend.rows(first, count) for addend in addends], output_channels=moments)
+            own_shortcuts = [shortcut.rows(first, count) for shortcut in shortcuts]
+            launches = multiply(card, problem, choice, windowed, own_shortcuts, out.rows(first, count), own, partials)
+            launches[0].awaits, transfers = transfers, []
+            for layer, launch in zip((main, join), launches, strict=False):
+                self._emit(layer, launch)
+            moments = moments and moments._replace(data=moments.data.plus(8 * parts * pairs))
+        return result
+
+
+def _has_even_groups(norm: ops.GroupNorm) -> bool:
+    """A product's moments cover pairs of channels."""
+    return norm.scale.shape[0] // norm.groups % 2 == 0
+
+
+def _for_all(moments: Moments) -> Moments:
+    return moments._replace(image_stride=0)
+
+
+def _joined(sources: Sequence[Tensor]) -> ops.Shape:
+    return sources[0].shape._replace(channels=sum(source.channels for source in sources))
+
+
+def _describe(node: Product, problem: Problem, choice: Choice) -> str:
+    out, tile = problem.out, choice.tile
+    features = {
+        f"{choice.splits} splits": choice.splits > 1,
+        f"bands of {choice.band}": 0 < choice.band < out.height,
+        "group norm": choice.fuses_norm,
+        "layer norm": node.layer_norm,
+        "upsampling": node.upsamples_2x,
+        "shortcut": node.shortcut,
+        "sum": node.addends,
+        "geglu" if node.gated else str(node.activation): node.activation,
+    }
+    size = f"{out.batch}x{out.height}x{out.width} {problem.source.channels}>{out.channels}"
+    return ", ".join([size, f"tile {tile.rows}x{tile.columns}", *(name for name, used in features.items() if used)])

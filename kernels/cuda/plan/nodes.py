@@ -1,0 +1,57 @@
+"""The work behind each tensor, once neighbouring operations have been fused."""
+
+from dataclasses import dataclass
+
+from sdcli.kernels.graph import Conv, Function, GroupNorm, LayerNorm, Op, Tensor
+
+
+@dataclass(frozen=True)
+class Plain:
+    """An operation as the graph has it."""
+
+    op: Op
+    inputs: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Normalize:
+    op: GroupNorm
+    inputs: tuple[Tensor, ...]  # side by side
+    silu: bool = False
+
+
+@dataclass(frozen=True)
+class Product:
+    """activation(convs(prologue(sources)) + shortcut(shortcut_sources) + addends)"""
+
+    convs: tuple[Conv, ...]  # their outputs lie side by side
+    sources: tuple[Tensor, ...]  # and so do these
+    group_norm: GroupNorm | None = None  # a prologue, with SiLU
+    layer_norm: LayerNorm | None = None  # another
+    upsamples_2x: bool = False  # and another: nearest-neighbour upsampling
+    shortcut: Conv | None = None
+    shortcut_sources: tuple[Tensor, ...] = ()
+    addends: tuple[Tensor, ...] = ()
+    activation: Function | None = None
+    gated: bool = False  # GEGLU
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.sources + self.shortcut_sources + self.addends
+
+    @property
+    def conv(self) -> Conv:
+        return self.convs[0]
+
+    @property
+    def is_linear(self) -> bool:
+        return self.conv.window == (1, 1) and self.conv.stride == 1 and not any(self.conv.padding)
+
+    @property
+    def is_bare(self) -> bool:
+        """Nothing follows the bias."""
+        return not (self.shortcut or self.addends or self.activation)
+
+
+Node = Plain | Normalize | Product
+Nodes = dict[Tensor, Node]  # in running order

@@ -1,0 +1,63 @@
+"""A weight's patches as pack.cu reads them: a struct Patch for each, then their arrays."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sdcli.kernels.cuda.plan.launch import round_up
+from sdcli.kernels.weights import Bytes, Decomposed, Factor, Hadamard, Kronecker, LowRank, Patch
+
+HEADER = struct.Struct("2if2i4i")
+RESCALE = 3
+
+
+class Entry(NamedTuple):
+    kind: int
+    scale: float
+    sizes: tuple[int, ...]
+    arrays: list[Factor]
+
+    @property
+    def itemsize(self) -> int:
+        return max(array.itemsize for array in self.arrays)
+
+
+def _entries(patch: Patch) -> list[Entry]:
+    match patch:
+        case LowRank(up, down, scale):
+            return [Entry(0, scale, (len(down), 0), [up, down])]
+        case Hadamard(a, b):
+            return [Entry(1, a.scale * b.scale, (len(a.down), len(b.down)), [a.up, a.down, b.up, b.down])]
+        case Kronecker(outer, inner, scale):
+            return [Entry(2, scale, inner.shape, [outer, inner])]
+        case Decomposed(change, lengths, by_channel, strength):
+            return [*_entries(change), Entry(RESCALE, strength, (by_channel, 0), [lengths])]
+
+
+class PatchTable:
+    def __init__(self, patches: Sequence[Patch]) -> None:
+        self._entries = [(entry, [0] * 4) for patch in patches for entry in _entries(patch)]
+        self.nbytes = round_up(HEADER.size * len(self), 16)
+        for entry, offsets in self._entries:
+            for index, array in enumerate(entry.arrays):
+                offsets[index] = self.nbytes
+                self.nbytes += round_up(array.size * entry.itemsize, 16)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def rescalings(self) -> dict[int, bool]:
+        """The entries whose gains the card must work out, and whether each goes by channel."""
+        return {index: bool(entry.sizes[0]) for index, (entry, _) in enumerate(self._entries) if entry.kind == RESCALE}
+
+    def data(self) -> Bytes:
+        table = np.zeros(self.nbytes, np.uint8)
+        for index, (entry, offsets) in enumerate(self._entries):
+            HEADER.pack_into(
+                table.data, index * HEADER.size, entry.kind, entry.itemsize == 2, entry.scale, *entry.sizes, *offsets
+            )
+            for array, offset in zip(entry.arrays, offsets, strict=False):
+                np.ndarray(array.shape, f"f{entry.itemsize}", table, offset)[...] = array
+        return table

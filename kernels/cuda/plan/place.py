@@ -1,0 +1,43 @@
+"""Buffers that are never alive together share memory."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from sdcli.kernels.cuda.plan.launch import Block, Buffer, Launch, round_up
+from sdcli.kernels.cuda.plan.layouts import ALIGNMENT
+
+Span = tuple[int, int]  # the first and last launch
+
+
+def lifetimes(
+    hoisted: Sequence[Launch], launches: Sequence[Launch], step_invariant: Iterable[Block], inputs: Iterable[Block],
+    outputs: Iterable[Block],
+) -> dict[Block, Span]:  # fmt: skip
+    """What the hoisted launches leave for the others must last through all of them, since those run again."""
+    spans: dict[Block, Span] = {block: (0, 0) for block in (*step_invariant, *inputs)}
+    hoisted_blocks, end = set(step_invariant), len(hoisted) + len(launches)
+    for index, launch in enumerate([*hoisted, *launches]):
+        for block in launch.blocks():
+            if isinstance(block, Buffer):
+                if index < len(hoisted):
+                    hoisted_blocks.add(block)
+                lasts = index >= len(hoisted) and block in hoisted_blocks
+                spans[block] = (spans.get(block, (index,))[0], end if lasts else index)
+    return spans | {block: (spans[block][0], end) for block in outputs}
+
+
+def place(spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
+    """Offsets, and the arena's size. The largest buffer goes first, and each into the lowest gap that holds it."""
+    blocks = sorted(spans, key=lambda block: (-block.nbytes, spans[block][0] - spans[block][1]))
+    first, last = np.array([spans[block] for block in blocks]).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(blocks)), np.int64)
+    for i, block in enumerate(blocks):
+        size, offset = round_up(block.nbytes, ALIGNMENT), 0
+        rivals = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
+        for start, end in sorted(zip(starts[rivals].tolist(), ends[rivals].tolist(), strict=True)):
+            if start >= offset + size:
+                break
+            offset = max(offset, end)
+        starts[i], ends[i] = offset, offset + size
+    return dict(zip(blocks, starts.tolist(), strict=True)), int(ends.max(initial=0))

@@ -1,0 +1,77 @@
+"""Launches of the matrix kernels."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, View, ceil_div
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem
+
+JOIN_COLUMNS = 32
+THIN_BLOCKS = 8  # resident on a multiprocessor
+
+
+def multiply(
+    card: Card,
+    problem: Problem,
+    choice: Choice,
+    windowed: Sequence[View],
+    shortcuts: Sequence[View],
+    out: View,
+    fields: dict[str, object],
+    partials: Address | None,
+) -> list[Launch]:
+    """The product over one band, and the join of its splits. `fields` has the weights, padding and epilogue."""
+    tile, cells = choice.tile, choice.cells(out.height, out.width)
+    window, stride = ((1, 1), 1) if choice.band else (problem.window, problem.stride)
+    sources, taps = [*windowed, *shortcuts], window[0] * window[1]
+    first_chunks = [0, *accumulate(ceil_div(source.channels, 64) for source in sources)]
+    window_chunks = first_chunks[len(windowed)]
+    steps = window_chunks * (taps - 1) + first_chunks[-1]
+
+    patches = out.batch * cells.patches
+    row_tiles = ceil_div(64 * patches, tile.rows)
+    column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
+    items = row_tiles * column_tiles * choice.splits
+    rows_are_minor = problem.columns * problem.phases * taps > 64 * patches
+
+    fields = fields | dict(
+        sources=sources, first_chunk=first_chunks[:-1] + [2**30] * (4 - len(sources)), columns=problem.columns,
+        taps=taps, window_height=window[0], window_width=window[1], stride=stride, window_chunks=window_chunks,
+        steps=steps, phase_bits=problem.phases.bit_length() - 1,
+        cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
+        cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
+        patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
+        items=items, tiles=row_tiles * column_tiles, minor_tiles=row_tiles if rows_are_minor else column_tiles,
+        rows_are_minor=rows_are_minor, splits=choice.splits, partials=partials, patches=patches, out=out,
+        split_steps=ceil_div(steps, choice.splits),
+    )  # fmt: skip
+
+    if tile.kernel == "thin":
+        shared_bytes = 512 + tile.columns * (24 + 128 * choice.steps(problem))
+        blocks = (min(patches, ceil_div(THIN_BLOCKS * card.multiprocessors, column_tiles)), column_tiles)
+        return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
+    if tile.kernel == "hopper":
+        box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)
+        maps = [TensorMap.of(x.data, _axes(x), box, stride) for x in sources]
+        kernel = _kernel("product_hopper", tile.rows, tile.columns, tile.haloed)
+        grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
+        launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
+    else:
+        stages = tile.stages(card, problem)
+        kernel = _kernel("product_portable", tile.rows, tile.columns, tile.haloed, stages)
+        launches = [Launch(kernel, (items,), 128, fields, tile.shared_bytes(problem, stages))]
+    if choice.splits > 1:
+        join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
+        done_with = {"sources", "weights", "bias", "weight_sums"}  # naming them would keep their memory taken
+        join_fields = {name: value for name, value in fields.items() if name not in done_with}
+        launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
+    return launches
+
+
+def _axes(x: View) -> list[tuple[int, int]]:
+    return [(x.channels, 1), (x.width, x.pixel_stride), (x.height, x.row_stride), (x.batch, x.image_stride)]
+
+
+def _kernel(name: str, *parameters: int) -> Kernel:
+    return Kernel.of(f"{name}.cu", name, "Product", *parameters)

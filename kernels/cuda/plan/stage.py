@@ -1,0 +1,127 @@
+"""The plan of one graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from sdcli.kernels.backend import Layer, Method
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.choose import Chooser
+from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for, step_invariant_tensors
+from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
+from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
+from sdcli.kernels.cuda.plan.lower import Lowering
+from sdcli.kernels.cuda.plan.place import lifetimes, place
+from sdcli.kernels.cuda.plan.tiling import Choice
+from sdcli.kernels.graph import Graph, Input, Tensor
+
+ANY_SIZE = 2**63
+
+
+@dataclass(frozen=True, eq=False)
+class StagePlan:
+    graph: Graph
+    choices: Mapping[Tensor, Choice]
+    hoisted: Sequence[Launch]
+    launches: Sequence[Launch]
+    inputs: Mapping[str, View]  # fp32, in the arena
+    step_invariant: frozenset[str]
+    outputs: Mapping[str, View]
+    layouts: Sequence[WeightLayout]
+    streamed: frozenset[WeightLayout]
+    offsets: Offsets
+    arena_bytes: int
+    host_offsets: Offsets  # of activations that the kernels reach over the bus
+    host_arena_bytes: int
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list({id(x.layer): x.layer for x in (*self.hoisted, *self.launches) if x.layer}.values())
+
+    @cached_property
+    def resident(self) -> list[WeightLayout]:
+        return [layout for layout in self.layouts if layout not in self.streamed]
+
+    @cached_property
+    def staging_bytes(self) -> int:
+        return max((layout.staging_bytes for layout in self.layouts if isinstance(layout, Matrix)), default=0)
+
+    @property
+    def array_bytes(self) -> int:
+        """The caller's inputs and outputs."""
+        return sum(view.data.block.nbytes for view in (*self.inputs.values(), *self.outputs.values()))
+
+
+class FusedGraph:
+    """A fused graph, which can be planned for any amount of memory."""
+
+    def __init__(self, card: Card, name: str, graph: Graph, method: Method) -> None:
+        self._card, self._name, self._graph = card, name, graph
+        self.nodes = fuse(graph, fusions_for(method))
+        self._step_invariant = step_invariant_tensors(self.nodes)
+        self._chooser = Chooser(card, self.nodes, self._step_invariant, method)
+
+    @cached_property
+    def fastest(self) -> StagePlan:
+        return self.plan(self._chooser.choices(self._chooser.peaks[-1]))
+
+    @cached_property
+    def leanest(self) -> StagePlan:
+        return self.fastest if len(self._chooser.peaks) == 1 else self.lean()
+
+    def within(self, arena_bytes: int) -> StagePlan:
+        """The fastest plan that fits by its choice of methods alone, or else the leanest."""
+        plan, peaks = self.fastest, self._chooser.peaks
+        if plan.arena_bytes > arena_bytes and self.leanest.arena_bytes > arena_bytes:
+            return self.leanest
+        while plan.arena_bytes > arena_bytes:  # placing adds to a peak about what it added to the last one
+            goal = peaks[-1] - (plan.arena_bytes - arena_bytes)
+            peaks = [peak for peak in peaks if peak <= goal] or peaks[:1]
+            plan = self.plan(self._chooser.choices(peaks[-1]))
+        return plan
+
+    def lean(
+        self, streamed: frozenset[WeightLayout] = frozenset(), window: int = 0, largest: int = ANY_SIZE
+    ) -> StagePlan:
+        return self.plan(self._chooser.choices(self._chooser.peaks[0]), streamed, window, largest)
+
+    def plan(
+        self,
+        choices: Mapping[Tensor, Choice],
+        streamed: frozenset[WeightLayout] = frozenset(),
+        window: int = 0,
+        largest: int = ANY_SIZE,
+    ) -> StagePlan:
+        """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
+        lowered = Lowering(self._card, self._name, self._graph, self.nodes, self._step_invariant, choices, streamed)
+        for launches in (lowered.hoisted, lowered.launches):
+            _start_transfers(launches, window)
+
+        step_invariant = frozenset(
+            name for name, x in self._graph.inputs.items() if isinstance(x.op, Input) and x.op.step_invariant
+        )
+        blocks = {name: view.data.block for name, view in lowered.inputs.items()}
+        outputs = [view.data.block for view in lowered.outputs.values()]
+        spans = lifetimes(
+            lowered.hoisted, lowered.launches, [blocks[name] for name in step_invariant], blocks.values(), outputs
+        )
+        weights = {t.target for launch in (*lowered.hoisted, *lowered.launches) for t in launch.awaits}
+        kept = weights | lowered.reread if largest else weights
+        on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in kept}
+        on_card = {block: span for block, span in spans.items() if block not in on_host}
+        return StagePlan(
+            self._graph, choices, lowered.hoisted, lowered.launches, lowered.inputs, step_invariant, lowered.outputs,
+            list(lowered.layouts), streamed, *place(on_card), *place(on_host),
+        )  # fmt: skip
+
+
+def _start_transfers(launches: Sequence[Launch], window: int) -> None:
+    """Start each copy as early as the window allows, so that the bus never idles."""
+    on_their_way: list[tuple[Transfer, int]] = []
+    start = 0
+    for index, launch in enumerate(launches):
+        for transfer in launch.awaits:
+            on_their_way.append((transfer, index))
+            while len(on_their_way) > 1 and sum(t.target.nbytes for t, _ in on_their_way) > window:
+                start = on_their_way.pop(0)[1] + 1
+            launches[start].starts.append(transfer)

@@ -1,0 +1,1 @@
+"""Running plans on a GPU: the compiler, memory, and captured programs."""

@@ -1,0 +1,169 @@
+"""What `torch.save` writes (.ckpt, .pt, .pth, .bin): a pickle that describes views, and the storages that they view.
+
+Since PyTorch 1.6 these are members of an uncompressed zip. Before, they lie one after the other.
+"""
+
+import struct
+import zipfile
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from io import BytesIO
+from math import prod
+from mmap import mmap
+from typing import IO, Any, cast
+
+import numpy as np
+
+from sdcli.kernels.weights import Bytes, Stored
+from sdcli.models.containers import pickles
+from sdcli.models.containers.contents import (
+    CUT_OFF,
+    MAX_HEADER_BYTES,
+    MAX_NAME,
+    Contents,
+    Damage,
+    block_of,
+    check_count,
+    check_name,
+    checked_sizes,
+)
+from sdcli.models.containers.pickles import Global, Node, Reference
+
+ZIP_MAGIC = b"PK\x03\x04"
+LEGACY_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+_FORMATS = {
+    "DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16",
+    "LongStorage": "I64", "IntStorage": "I32", "ShortStorage": "I16", "CharStorage": "I8", "ByteStorage": "U8",
+    "BoolStorage": "BOOL", "UntypedStorage": "U8", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
+}  # fmt: skip
+_VIEWS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+_PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
+_DICTIONARIES = {"dict", "collections.OrderedDict", "collections.defaultdict"}
+_MAX_DEPTH = 8
+
+Span = tuple[int, int]  # a storage's first byte in the file, and its length
+
+
+@dataclass(frozen=True)
+class _Storage:
+    key: str
+    format: str
+
+    @classmethod
+    def of(cls, reference: Reference) -> "_Storage":
+        _, kind, key, *_ = reference.id
+        if not isinstance(key, str):
+            raise TypeError("a storage has no name")
+        return cls(key, _format_of(kind))
+
+
+def read(file: mmap) -> Contents:
+    try:
+        root, spans = _read_zip(file) if file[:4] == ZIP_MAGIC else _read_legacy(file)
+        state = root.items.get("state_dict", root) if isinstance(root, Node) else root
+        leaves = dict(_leaves(state))
+        check_count(len(leaves))
+        tensors = {name: _tensor(file, spans, name, node) for name, node in leaves.items()}
+    except zipfile.BadZipFile:
+        raise Damage(CUT_OFF) from None
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        NotImplementedError,
+        OverflowError,
+        struct.error,
+    ) as error:
+        raise Damage(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
+    if not tensors and isinstance(state, Node) and state.maker not in _DICTIONARIES:
+        raise Damage(f"keeps its weights inside {state.maker}, and sdcli runs no code from a file")
+    return Contents("PyTorch pickle", tensors, {})
+
+
+def _read_zip(file: mmap) -> tuple[Any, dict[str, Span]]:
+    spans = {}
+    for member in zipfile.ZipFile(cast(IO[bytes], file)).infolist():
+        if member.compress_type != zipfile.ZIP_STORED:
+            if member.filename.endswith("/data.pkl"):
+                raise Damage("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
+        else:
+            name_size, extra_size = struct.unpack_from("<HH", file, member.header_offset + 26)
+            start = member.header_offset + 30 + name_size + extra_size
+            spans[member.filename.partition("/")[2].removeprefix("data/")] = start, member.file_size
+    if "data.pkl" not in spans:
+        raise Damage("is a zip archive, not a checkpoint: unpack it first")
+    start, size = spans["data.pkl"]
+    if size > MAX_HEADER_BYTES:
+        raise Damage(f"is damaged: it claims a pickle of {size} bytes, and the limit is {MAX_HEADER_BYTES}")
+    return pickles.load(BytesIO(file[start : start + size])), spans
+
+
+def _read_legacy(file: mmap) -> tuple[Any, dict[str, Span]]:
+    stream = BytesIO(file[:MAX_HEADER_BYTES])
+    references: list[Reference] = []
+    _magic, _version, _system, root, keys = (pickles.load(stream, references) for _ in range(5))
+    formats = {storage.key: storage.format for storage in map(_Storage.of, references)}
+    spans, position = {}, stream.tell()
+    for key in keys:
+        if not isinstance(key, str):
+            raise TypeError("a storage has no name")
+        size = int.from_bytes(file[position : position + 8], "little") * _item_size(formats[key])
+        spans[key] = position + 8, size
+        position += 8 + size
+    return root, spans
+
+
+def _leaves(root: Any) -> Iterator[tuple[str, Node]]:
+    """The tensors under nested dictionaries, by dotted name. Other objects are a trainer's, and are passed over."""
+    pending, seen = deque([("", root, 0)]), set()
+    while pending:
+        name, node, depth = pending.popleft()
+        if not isinstance(node, Node) or depth > _MAX_DEPTH or len(name) > MAX_NAME:
+            continue
+        if node.maker in _VIEWS:
+            yield name, node
+        elif node.maker in _PARAMETERS:
+            pending.append((name, node.arguments[0], depth + 1))
+        elif node.maker.endswith(".ParameterDict"):  # old textual inversion files
+            pending.append((name, node.state.items["_parameters"], depth + 1))
+        elif node.maker in _DICTIONARIES and node not in seen:
+            seen.add(node)
+            prefix = f"{name}." if name else ""
+            pending += [(prefix + key[: MAX_NAME + 1], item, depth + 1) for key, item in node.items.items()]
+        elif node.maker not in _DICTIONARIES and name.endswith((".weight", ".bias")):
+            raise Damage(f"needs {node.maker} to make its tensor {name}, and sdcli runs no code from a file")
+
+
+def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
+    check_name(name)
+    reference, offset, shape, strides = node.arguments[:4]
+    (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
+    storage = _Storage.of(reference)
+    format = _format_of(node.arguments[6]) if node.maker.endswith("_v3") else storage.format
+    item = _item_size(format)
+    start, size = spans[storage.key]
+    if not 0 <= start <= len(file) - size:
+        raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
+    reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    if prod(shape) and max(reach, prod(shape)) * item > size:
+        raise Damage(f"is damaged: the tensor {name} lies outside its storage")
+
+    def read() -> Bytes:
+        if not prod(shape):
+            return np.empty(0, np.uint8)
+        view = np.ndarray(shape, f"V{item}", file, start + offset * item, [stride * item for stride in strides])
+        return np.ascontiguousarray(view).reshape(-1).view(np.uint8)
+
+    return Stored(name, shape, format, read)
+
+
+def _format_of(kind: Global) -> str:
+    name = kind.name.rpartition(".")[2]
+    return _FORMATS.get(name, name)
+
+
+def _item_size(format: str) -> int:
+    return (block_of(format) or (1, 1))[1]

@@ -1,0 +1,80 @@
+"""Giving tensors another type, lazily."""
+
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+
+import numpy as np
+
+from sdcli.kernels import formats
+from sdcli.kernels.weights import Bytes, Floats, Stored
+from sdcli.models.containers.types import WRITABLE
+from sdcli.models.errors import ModelError
+
+_PIECE = 1 << 18  # elements: whole blocks of any type, and few enough to stay in cache
+_CONDITIONING = ("time_embed", "add_embedding", ".embeddings.", "text_projection")
+
+
+def writable_format(weight_type: str) -> str:
+    if weight_type.lower() in WRITABLE:
+        return weight_type.upper()
+    fault = "can be read but not written" if weight_type.upper() in formats.BLOCKS else "is not a known type"
+    raise ModelError(f"{weight_type} {fault}: choose from {', '.join(WRITABLE)}")
+
+
+def is_worth_quantizing(tensor: Stored) -> bool:
+    """Linear layers, except the small ones that every block depends on. The VAE's are few and sensitive."""
+    linear = len(tensor.shape) == 2 and not tensor.name.startswith("vae.")
+    return linear and not any(word in tensor.name for word in _CONDITIONING)
+
+
+def format_for(tensor: Stored, wanted: str) -> str:
+    """What is not quantized, or has rows that do not fill the blocks, is F16."""
+    if not formats.is_quantized(wanted):
+        return wanted
+    return wanted if is_worth_quantizing(tensor) and tensor.shape[-1] % formats.BLOCKS[wanted][0] == 0 else "F16"
+
+
+def retyped(tensor: Stored, format: str) -> Stored:
+    if format == tensor.format or tensor.format not in formats.BLOCKS:
+        return tensor
+
+    def read() -> Bytes:
+        source, target = tensor.read(), np.empty(formats.size_in_bytes(format, prod(tensor.shape)), np.uint8)
+
+        def convert(start: int) -> None:
+            def piece(data: Bytes, format: str) -> Bytes:
+                return data[formats.size_in_bytes(format, start) : formats.size_in_bytes(format, start + _PIECE)]
+
+            piece(target, format)[:] = _encode(tensor.name, format, piece(source, tensor.format), tensor.format)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(convert, range(0, prod(tensor.shape), _PIECE)))
+        return target
+
+    return Stored(tensor.name, tensor.shape, format, read)
+
+
+def _encode(name: str, format: str, data: Bytes, source_format: str) -> Bytes:
+    values = formats.decode(source_format, data)
+    limit = np.finfo(np.float32 if format in ("F32", "BF16") else np.float16).max
+    if not max(values.max(), -values.min()) <= limit:
+        raise ModelError(f"the tensor {name} holds NaN, or a value too large for {format}")
+    if format == "Q8_0":
+        return _q8_0(values)
+    import gguf  # slow to import, and most models do not need it
+
+    return gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
+
+
+def _q8_0(values: Floats) -> Bytes:
+    """The same bytes as `gguf.quantize`, in 0.6 of its time. A block is a scale in fp16, then 32 signed bytes."""
+    work = np.abs(values)
+    scales = np.maximum.reduceat(work.view(np.int32), np.arange(0, len(values), 32)).view(np.float32)[:, None] / 127
+    inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales >= np.finfo(np.float32).tiny)
+    rows = work.reshape(-1, 32)
+    rows *= inverses
+    work += np.nextafter(np.float32(0.5), np.float32(0))  # then truncating rounds halves away from zero, exactly
+    blocks = np.empty((len(rows), 34), np.int8)
+    blocks[:, :2] = scales.astype(np.float16).view(np.int8)
+    blocks[:, 2:] = np.copysign(work, values, out=work).astype(np.int8).reshape(-1, 32)
+    return blocks.reshape(-1).view(np.uint8)

@@ -1,0 +1,108 @@
+"""Naming what a file is, and refusing what we would run wrongly."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sdcli.models.errors import ModelError, NotRun
+from sdcli.models.identify.checkpoint import Checkpoint
+
+PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
+LORA, EMBEDDING = "a LoRA", "a textual inversion embedding"
+
+_TAESD = "a TAESD autoencoder"
+_LORA = re.compile(
+    r"\blora_(?:down|up|A|B)\b|lora(?:_linear_layer)?\.(?:down|up)\.|\b(?:hada|lokr)_w1|\.diff(?:_b)?$", re.MULTILINE
+)
+_EMBEDDING = re.compile(r"^(?:string_to_param\..*|emb_params|clip_[lg])$", re.MULTILINE)
+_FOREIGN = {  # words in tensor names
+    "a Flux model": ("double_blocks.", "single_transformer_blocks."),
+    "an SD3 model": ("joint_blocks.", "pos_embed.proj."),
+    "a ControlNet": ("\ninput_hint_block.", "\ncontrolnet_cond_embedding."),
+    _TAESD: ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
+    "an EDM model (CosXL)": ("\nedm_vpred.",),
+    "an EDM model (Playground 2.5)": ("\nedm_mean",),
+}
+_TRAINED_FOR = {"sd_v1": "sd1", "sd_v2": "sd2", "sdxl_base_v0-9": "sdxl", "sdxl_base_v1-0": "sdxl"}
+_FOREIGN_CLASSES = {  # by the start of the name
+    "pipeline": {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"},
+    "scheduler": {"EDM": "an EDM model", "FlowMatch": "a flow-matching model"},
+}
+
+# What a folder's configuration could change without changing a tensor's shape.
+_ASSUMED: dict[str, dict[str, Any]] = {
+    "unet": {
+        "act_fn": "silu", "norm_num_groups": 32, "norm_eps": 1e-5, "flip_sin_to_cos": True, "freq_shift": 0,
+        "downsample_padding": 1, "center_input_sample": False, "mid_block_scale_factor": 1,
+        "time_embedding_act_fn": None, "timestep_post_act": None, "resnet_skip_time_act": False,
+        "resnet_out_scale_factor": 1,
+    },
+    "vae": {"act_fn": "silu", "norm_num_groups": 32, "shift_factor": 0, "latents_mean": None, "latents_std": None},
+    "scheduler": {
+        "beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012, "num_train_timesteps": 1000,
+        "trained_betas": None,
+    },
+}  # fmt: skip
+
+
+def adapter_kind(checkpoint: Checkpoint) -> str | None:
+    if "unet.conv_in.weight" in checkpoint.tensors:  # merged checkpoints may keep an adapter's tensors as junk
+        return None
+    names = "\n".join(checkpoint.listed)
+    if _LORA.search(names):
+        return LORA
+    lone_matrix = [len(tensor.shape) for tensor in checkpoint.listed.values()] in ([1], [2]) and not checkpoint.tensors
+    return EMBEDDING if lone_matrix or _EMBEDDING.search(names) else None
+
+
+def trained_family(metadata: Mapping[str, str]) -> str | None:
+    """As kohya's trainer records it in a LoRA."""
+    return _TRAINED_FOR.get(metadata.get("ss_base_model_version", "").removesuffix("_v"))
+
+
+def _foreign_kind(checkpoint: Checkpoint) -> str | None:
+    names = "\n" + "\n".join(checkpoint.listed)
+    if "control_model." in names and "unet" not in checkpoint.networks:
+        return "a ControlNet"
+    kinds = []
+    for config, starts in _FOREIGN_CLASSES.items():
+        class_name = str(checkpoint.configs.get(config, {}).get("_class_name"))
+        kinds += [kind for start, kind in starts.items() if class_name.startswith(start)]
+    kinds += [kind for kind, words in _FOREIGN.items() if any(word in names for word in words)]
+    return kinds[0] if kinds else None
+
+
+def require(checkpoint: Checkpoint, network: str) -> None:
+    """Raise unless the checkpoint holds that network, in a form that we run."""
+    label, title = checkpoint.label, PART_TITLES[network]
+    if kind := adapter_kind(checkpoint):
+        use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
+        raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
+    if (kind := _foreign_kind(checkpoint)) == _TAESD and "unet" in checkpoint.networks:
+        if network == "vae":
+            raise ModelError(f"{label} has {kind}, which sdcli does not run: give a full VAE to --vae")
+    elif kind:
+        raise NotRun(label, kind)
+    if network not in (present := checkpoint.networks):
+        if not present:
+            raise ModelError(f"{label} has no {title}: it is not a Stable Diffusion model")
+        holds = " and ".join(f"a {PART_TITLES[part]}" for part in present)
+        raise ModelError(f"{label} has no {title}, only {holds}{_advice(present, network)}")
+    for config in (network, "scheduler") if network == "unet" else (network,):
+        require_config(checkpoint, config, _ASSUMED.get(config, {}))
+
+
+def require_config(checkpoint: Checkpoint, config: str, assumed: Mapping[str, Any]) -> None:
+    for key, value in assumed.items():
+        if (found := checkpoint.configs.get(config, {}).get(key)) not in (None, value):
+            raise ModelError(
+                f"{checkpoint.label} sets {key} to {found!s:.60} in its {config}, and sdcli runs only {value}"
+            )
+
+
+def _advice(present: list[str], missing: str) -> str:
+    if present == ["vae"]:
+        return ": give it to --vae, with a whole model in -m"
+    if present == ["unet"]:
+        return ": give it to --diffusion-model, with a whole model in -m"
+    return ": add one with --vae" if missing == "vae" else ""

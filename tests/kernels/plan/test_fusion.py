@@ -1,0 +1,44 @@
+import pytest
+
+from sdcli.kernels.backend import Stage
+from sdcli.kernels.cuda.plan import fuse, stage
+from sdcli.kernels.cuda.plan.fit import JobPlan
+from sdcli.kernels.cuda.plan.nodes import Product
+from sdcli.kernels.graph import Graph, placeholder, upsample
+from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
+
+FUSIONS = fuse.fusions_for("auto")
+
+
+@pytest.mark.parametrize("count", range(len(FUSIONS) + 1), ids=["none", *(p.__name__ for p in FUSIONS)])
+def test_each_pass_does_something_and_keeps_the_result(cuda, count, monkeypatch):
+    graph = Blocks().unet()
+    monkeypatch.setattr(stage, "fusions_for", lambda method: FUSIONS[:count])
+    plan = JobPlan({"test": stage.FusedGraph(cuda.card, "test", graph, "auto").fastest}, {"test": 0})
+
+    assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
+    assert count == 0 or len(fuse.fuse(graph, FUSIONS[:count])) != len(fuse.fuse(graph, FUSIONS[: count - 1]))
+
+
+@pytest.mark.parametrize("method", ["im2col", "direct", "implicit"])
+@pytest.mark.parametrize("quantized", [False, True], ids=["fp16", "quantized"])
+def test_fusions_hold_under_each_method_at_an_odd_size(cuda, method, quantized):
+    graph = Blocks(quantized=quantized).unet(9, 19)
+    plan = cuda.plan({"test": Stage(graph, method)})
+
+    assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
+    methods = {layer.method for layer in plan.layers}
+    assert methods & {"im2col", "direct", "implicit"} == {method}
+    assert ("unpack" in methods) == quantized
+
+
+@pytest.mark.parametrize(("size", "folds"), [((8, 6), True), ((7, 6), False), ((8, 5), False)])
+def test_upsampling_folds_only_where_both_sides_double(size, folds):
+    out = Blocks().conv(upsample(placeholder("x", (1, 4, 3, 8)), *size), 8)
+    assert fuse.fuse(Graph({"out": out}), FUSIONS)[out].upsamples_2x == folds
+
+
+def test_only_the_products_of_the_context_are_hoisted():
+    nodes = fuse.fuse(Blocks().unet(), FUSIONS)
+    hoisted = [nodes[tensor] for tensor in fuse.step_invariant_tensors(nodes) if isinstance(nodes[tensor], Product)]
+    assert [len(node.convs) for node in hoisted] == [2]

@@ -1,0 +1,185 @@
+import re
+from itertools import combinations
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sdcli.kernels import graph as ops
+from sdcli.kernels.backend import Stage
+from sdcli.kernels.cuda.plan.card import typical_card
+from sdcli.kernels.cuda.plan.launch import Buffer
+from sdcli.kernels.cuda.plan.place import place
+from sdcli.kernels.cuda.runtime.executor import CudaBackend, CudaPlanner
+from sdcli.kernels.devices import offline_planner
+from sdcli.kernels.errors import MemoryShortage
+from tests.emulator.device import Emulator
+from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 12), st.integers(0, 6)), max_size=25))
+def test_live_buffers_never_overlap(rows):
+    spans = {Buffer(size): (first, first + length) for size, first, length in rows}
+    offsets, size = place(spans)
+    assert all(0 <= offsets[block] <= size - block.nbytes and offsets[block] % 256 == 0 for block in spans)
+    for a, b in combinations(spans, 2):
+        if spans[a][0] <= spans[b][1] and spans[b][0] <= spans[a][1]:
+            assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
+
+
+def random_graph(seed):
+    """Any earlier tensor may be read again, so patterns overlap and break in ways that no network shows."""
+    blocks = Blocks(seed, quantized=seed % 3 == 0)
+    rng = blocks.rng
+    shape = (rng.integers(1, 3), rng.integers(1, 12), rng.integers(1, 12))
+    tensors = [
+        ops.placeholder(name, (*map(int, shape), 64), step_invariant=name == "step_invariant")
+        for name in ("step_invariant", "x")
+    ]
+
+    def width():
+        return int(rng.choice([12, 32, 64]))
+
+    def like(x, axes=4):
+        found = [other for other in tensors if other.shape[:axes] == x.shape[:axes]]
+        return found[rng.integers(len(found))]
+
+    def attend(x, context):
+        return blocks.attend(blocks.layer_norm(x), blocks.group_norm(context))
+
+    steps = [
+        lambda x: blocks.conv(x, width(), int(rng.choice([1, 3])), int(rng.choice([1, 1, 2]))),
+        lambda x: blocks.linear(x, width()),
+        lambda x: blocks.conv(x, x.channels) + like(x),
+        lambda x: blocks.conv(x, 32) + blocks.conv(like(x, 3), 32, size=1),
+        lambda x: blocks.conv(ops.silu(blocks.group_norm(x)), width()),
+        lambda x: blocks.linear(blocks.layer_norm(x), width()),
+        lambda x: blocks.conv(ops.upsample(x[:, :5, :5], 2 * min(x.shape.height, 5), 2 * min(x.shape.width, 5)), 32),
+        # Products of activations double a rounding error. As in real networks, a norm and a residual keep it in check.
+        lambda x: x + blocks.linear(ops.geglu(blocks.linear(blocks.layer_norm(x), 64)), x.channels),
+        lambda x: x + blocks.linear(attend(blocks.linear(x, 32), like(x, 1)), x.channels),
+        lambda x: ops.concat(x, like(x, 3)),
+        lambda x: x + like(x),
+        lambda x: ops.repeat(x, 2),
+        ops.silu,
+        blocks.group_norm,
+        blocks.layer_norm,
+    ]
+    for _ in range(12):
+        tensors.append(steps[rng.integers(len(steps))](tensors[-min(rng.geometric(0.6), len(tensors))]))
+    return ops.Graph({f"out{i}": tensors[i] for i in (-1, -2, int(rng.integers(2, 12)))})
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_random_graph_keeps_its_budget_and_its_result(seed):
+    graph, arch, share = random_graph(seed), ("sm_75", "sm_90")[seed // 4 % 2], Random(seed).uniform(0.5, 1.1)
+    stages = {"test": Stage(graph, ("auto", "im2col", "direct", "implicit")[seed % 4])}
+    budget = int(share * CudaBackend(Emulator(arch)).plan(stages).memory.peak)
+    backend = CudaBackend(device := Emulator(arch), budget)
+    try:
+        plan = backend.plan(stages)
+    except MemoryShortage:
+        assert share < 1
+        return
+    assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
+    assert device.peak_bytes == plan.memory.peak <= budget
+
+
+def chain(seed, side, channels, layers):
+    blocks, x = Blocks(seed), ops.placeholder("x", (1, side, side, 4))
+    x = blocks.conv(x, channels)
+    for _ in range(layers):
+        x = x + blocks.conv(ops.silu(blocks.group_norm(x)), channels)
+    return ops.Graph({"out": blocks.conv(x, 3)})
+
+
+def test_each_rung_gives_the_same_result(cuda):
+    graphs = {"heavy": chain(1, 5, 64, 8), "large": chain(2, 53, 32, 1)}
+    stages = {name: Stage(graph) for name, graph in graphs.items()}
+    plan = cuda.plan(stages)
+    for rung in ["weights streamed", "one network on the card at a time", "activations kept on the host"]:
+        while rung not in "; ".join(plan.concessions) or (rung.startswith("one") and not plan.streamed):
+            plan = CudaPlanner(cuda.card, plan.memory.peak - 1).plan(stages)
+        for name in [*graphs, "heavy"]:
+            inputs = inputs_of(graphs[name])
+            assert_equals_unfused(results(cuda, plan, inputs, name), graphs[name], inputs)
+
+
+def test_a_leaner_graph_is_taken_when_it_ends_the_shortage():
+    blocks, x = Blocks(), ops.placeholder("x", (2, 256, 256, 4))
+    wide, narrow = blocks.conv(x, 64).op, blocks.conv(ops.placeholder("", (1, 1, 1, 64)), 4).op
+
+    def network(x):
+        return ops.conv2d(ops.conv2d(x, wide.weight, padding=1), narrow.weight, padding=1)
+
+    both, sequential_cfg = network(x), ops.Graph({"a": network(x[:1]), "b": network(x[1:])})
+    stages = {"test": Stage(ops.Graph({"a": both[:1], "b": both[1:]}), leaner=lambda: sequential_cfg)}
+    budget = int(0.8 * offline_planner("sm_86").plan(stages).memory.peak)
+    assert offline_planner("sm_86", budget).plan(stages).concessions == ("test: guidance halves in turn",)
+
+
+def test_the_largest_network_stays_while_streaming_the_others_is_enough():
+    stages = {"small": Stage(chain(1, 5, 128, 4)), "large": Stage(chain(2, 5, 128, 6))}
+    whole = offline_planner("sm_86").plan(stages)
+    plan = offline_planner("sm_86", whole.memory.peak - 2**19).plan(stages)
+    assert not plan.swaps_weights and plan.stages["small"].streamed and not plan.stages["large"].streamed
+
+    with_no_host_memory = CudaPlanner(typical_card("sm_86"), whole.memory.peak - 2**19, 0).plan(stages)
+    assert with_no_host_memory.swaps_weights and not with_no_host_memory.memory.host
+
+
+def test_a_job_that_cannot_fit_the_host_is_refused_with_the_cap_as_it_was_given():
+    with pytest.raises(MemoryShortage, match=r"within 0\.30 GiB on the card this job needs 0\.\d GiB of the host's"):
+        CudaPlanner(typical_card("sm_86"), int(0.3 * 2**30), 2**20).plan({"test": Stage(chain(0, 2048, 32, 1))})
+
+
+def test_keys_and_values_are_the_last_to_leave_the_card():
+    blocks, x = Blocks(), ops.placeholder("x", (1, 128, 128, 4))
+    x = blocks.linear(x, 64)
+    stages = {"test": Stage(ops.Graph({"out": blocks.linear(blocks.attend(x, x) + x, 4)}))}
+    plan = offline_planner("sm_86").plan(stages)
+    plan = offline_planner("sm_86", plan.memory.peak - 2**20).plan(stages).stages["test"]
+    (attention,) = (launch for launch in plan.launches if "k" in launch.fields)
+    assert plan.host_offsets and attention.fields["k"].data.block in plan.offsets
+
+
+@pytest.mark.parametrize("side", [1800, 2048, 2300])
+def test_a_job_that_cannot_fit_is_refused_with_an_amount_that_is_enough(side):
+    stages = {"test": Stage(chain(0, side, 32, 1))}
+    with pytest.raises(MemoryShortage, match="needs at least") as refusal:
+        offline_planner("sm_86", 2**20).plan(stages)
+    needed = float(re.search(r"at least ([\d.]+) GiB", str(refusal.value))[1])
+    assert offline_planner("sm_86", int(needed * 2**30)).plan(stages).memory.peak > (needed - 0.01) * 2**30
+
+
+def test_a_dropped_back_end_gives_its_memory_back():
+    backend, graph = CudaBackend(device := Emulator("sm_90")), Blocks().unet(4, 4)
+    results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph))
+    assert device.allocations
+    del backend
+    assert not device.allocations
+
+
+def test_a_program_whose_memory_is_gone_refuses_to_run():
+    backend = CudaBackend(Emulator("sm_90"))
+    first, _ = (backend.load(backend.plan({"test": Stage(chain(seed, 4, 32, 1))})) for seed in range(2))
+    with pytest.raises(ValueError, match="load its plan again"):
+        first.programs["test"]()
+
+
+def test_loading_another_plan_keeps_shared_weights_and_frees_the_rest():
+    backend = CudaBackend(device := Emulator("sm_90"))
+    graphs = [chain(seed, 4, 32, 1) for seed in range(2)]
+    sizes = []
+    for graph in graphs * 2:
+        assert_equals_unfused(
+            results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph)), graph, inputs_of(graph)
+        )
+        sizes.append(sum(size for _, _, size, _ in device.allocations.values()))
+    assert len(set(sizes)) == 1
+
+    loads = []
+    backend.load(backend.plan({"again": Stage(graphs[1])}), lambda what, *_: loads.append(what))
+    assert "loading" not in loads
