@@ -1,14 +1,11 @@
 """Builds kernels with NVRTC, and keeps the binaries on disk."""
 
 import hashlib
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
-from sdcli.kernels.cache import cache_folder
+from sdcli.kernels.cache import cached
 from sdcli.kernels.cuda.plan.launch import Kernel
 from sdcli.kernels.cuda.runtime.structs import sources
 from sdcli.kernels.errors import DeviceError
@@ -98,20 +95,6 @@ def compile_kernel(kernel: Kernel, target: str, *flags: str) -> tuple[Binary, st
 
 
 def binary_of(kernel: Kernel, target: str, *flags: str) -> Binary:
-    """A cached file starts with the hash of the rest, so a damaged one is built again."""
-    key = hashlib.sha256(_fingerprint() + " ".join([kernel.name, target, *FLAGS, *flags]).encode()).hexdigest()[:32]
-    path = cache_folder() / "kernels" / key
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return Binary(*stored[32:].split(b"\0", 1))
-
-    binary, _ = compile_kernel(kernel, target, *flags)
-    body = b"\0".join(binary)
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, key)
-            draft.write_bytes(hashlib.sha256(body).digest() + body)
-            draft.replace(path)
-    return binary
+    key = (_fingerprint(), kernel.name, target, FLAGS, flags)
+    stored = cached("kernels", key, lambda: b"\0".join(compile_kernel(kernel, target, *flags)[0]))
+    return Binary(*stored.split(b"\0", 1))
