@@ -1,3 +1,35 @@
-from sdcli.commands.app import main
+"""The program's entry. It imports nothing slow, so that it can be stopped cleanly from its first moment."""
 
-main()
+import signal
+import sys
+from time import monotonic
+from typing import NoReturn
+
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
+_CLEAN_UP_SECONDS = 1.0
+
+
+def main() -> NoReturn:
+    stops: list[float] = []
+
+    def stop(*_: object) -> None:
+        # `timeout` signals a process and then its group. The second signal must not cut the clean-up short.
+        if not stops or monotonic() - stops[-1] > _CLEAN_UP_SECONDS:
+            stops.append(monotonic())
+            raise KeyboardInterrupt
+
+    try:
+        for name in _STOP_SIGNALS:
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+                signal.signal(number, stop)
+        from sdcli.commands import app
+
+        app.main()
+    except BaseException:  # an interrupted import can raise any error
+        if stops:
+            sys.exit(130)
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -46,7 +46,9 @@ def remove_drafts(folder: Path, writer: str) -> None:
 def check_writable(path: Path, *, overwrite: bool = False) -> None:
     """Fails now as `atomic_write` would later. Leaves nothing behind, not even a folder."""
     with failing_as("write", path):
-        nearest = next(folder for folder in path.absolute().parents if os.path.lexists(folder))
+        nearest = next(filter(os.path.lexists, path.absolute().parents), None)
+        if nearest is None:
+            raise FileError(f"Cannot write {path}: there is no drive or share {path.absolute().anchor}.")
         with _draft_in(nearest, "sdcli") as probe:
             probe.touch()
         for name in path.absolute().relative_to(nearest).parts:
