@@ -9,7 +9,7 @@ import numpy as np
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Bytes, Stored
 from sdcli.models.containers import gguf, quantize, safetensors
-from sdcli.models.containers.reader import release_pages
+from sdcli.models.containers.file import release_pages
 from sdcli.models.identify.detect import record_of
 from sdcli.models.identify.names import single_file_name
 from sdcli.models.model import Model

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from sdcli.kernels import formats
 from sdcli.kernels.graph import Graph, Tensor, concat, placeholder
 from sdcli.kernels.weights import Floats, Weight
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
 from sdcli.models.identify.architecture import INPAINTING_INPUTS, SIZE_NUMBERS, SIZE_WIDTH, Architecture
@@ -37,7 +37,7 @@ class Model:
     architecture: Architecture
     weights: Weights
     settings: Settings
-    files: Mapping[str, tuple[Path, ...]]  # by the option that named them: "model", "vae", "diffusion_model"
+    files: Mapping[str, tuple[WeightsFile, ...]]  # by the option that named them: "model", "vae", "diffusion_model"
     vae_name: str | None = None
 
     @property

@@ -4,16 +4,13 @@ At the last timestep the input is nearly all noise. A model that predicts the no
 predicts v gives minus the picture that it sees there, which is far from a flat input.
 """
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from hashlib import sha256
-from pathlib import Path
 
 import numpy as np
 
 from sdcli.kernels.backend import Backend, Stage
-from sdcli.kernels.cache import cache_folder
+from sdcli.kernels.cache import cached
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.model import Conditioning, Model
 from sdcli.models.settings import Prediction
@@ -21,18 +18,10 @@ from sdcli.models.settings import Prediction
 _SIDE, _LEVEL = 64, 0.5
 
 
-def probe_prediction(model: Model, files: Sequence[Path], open_backend: Callable[[], Backend]) -> Prediction:
+def probe_prediction(model: Model, files: Sequence[WeightsFile], open_backend: Callable[[], Backend]) -> Prediction:
     """The answer is kept for as long as the UNet's files stay the same."""
-    stamps = [(os.fsencode(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    note = cache_folder() / "predictions" / sha256(repr(stamps).encode()).hexdigest()
-    with suppress(OSError):
-        if (known := note.read_bytes()) in (b"v", b"eps"):
-            return "v" if known == b"v" else "eps"
-    prediction = _run(model, open_backend())
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(prediction)
-    return prediction
+    answer = cached("predictions", [file.stamp for file in files], lambda: _run(model, open_backend()).encode())
+    return "v" if answer == b"v" else "eps"
 
 
 def _run(model: Model, backend: Backend) -> Prediction:

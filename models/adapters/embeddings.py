@@ -1,10 +1,8 @@
 """Textual inversion: learned vectors that take the place of tokens."""
 
-from pathlib import Path
-
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Stored
-from sdcli.models.containers.reader import open_file
+from sdcli.models.containers.contents import Contents
 from sdcli.models.errors import ModelError
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS
@@ -12,9 +10,9 @@ from sdcli.models.tokenizer import CHUNK_TOKENS
 _FAMILY_OF_WIDTHS = {(768,): "SD 1.x", (1024,): "SD 2.x", (768, 1280): "SDXL"}
 
 
-def read_embedding(path: Path, model: Model) -> list[Token]:
+def read_embedding(contents: Contents, model: Model) -> list[Token]:
     """One token for each of the file's vectors."""
-    tables = _tables(path)
+    path, tables = contents.file.path, _tables(contents)
     widths, wanted = tuple(table.shape[-1] for table in tables), tuple(clip.width for clip in model.architecture.text)
     if widths != wanted:
         raise ModelError(
@@ -29,9 +27,9 @@ def read_embedding(path: Path, model: Model) -> list[Token]:
     return [dict(zip(model.encoder_names, rows, strict=True)) for rows in zip(*matrices, strict=True)]
 
 
-def _tables(path: Path) -> list[Stored]:
+def _tables(contents: Contents) -> list[Stored]:
     """The vectors for each text encoder."""
-    tensors = open_file(path).tensors
+    path, tensors = contents.file.path, contents.tensors
     if "clip_l" in tensors and "clip_g" in tensors:
         names = ["clip_l", "clip_g"]
     else:

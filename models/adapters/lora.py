@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Factor, Stored, Weight
 from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
 from sdcli.models.adapters.peft import PeftConfig
-from sdcli.models.containers.reader import open_file
+from sdcli.models.containers.contents import Contents
 from sdcli.models.errors import ModelError
 from sdcli.models.families import FAMILIES
 from sdcli.models.identify.kinds import trained_family
@@ -48,7 +47,7 @@ _SHOWS_FAMILY = re.compile(r"\.attn2\.to_[kv]\.|^text2\.")
 
 @dataclass(frozen=True)
 class Lora:
-    path: Path
+    contents: Contents
     text_strength: float = 1.0
     unet_strength: float = 1.0
 
@@ -97,7 +96,7 @@ def _is_never_run(model: Model, spelling: str) -> bool:
 
 
 def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
-    contents = open_file(lora.path)
+    contents, path = lora.contents, lora.contents.file.path
     layers: dict[str, dict[str, Stored]] = defaultdict(dict)
     strays = []
     for name, tensor in contents.tensors.items():
@@ -107,8 +106,8 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
         elif spelling in spellings or not _is_never_run(model, spelling):
             strays.append(name)
     if not any(map(_parse, contents.tensors)):
-        raise ModelError(f"{lora.path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
-    peft = PeftConfig(lora.path, contents.metadata)
+        raise ModelError(f"{path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
+    peft = PeftConfig(path, contents.metadata)
 
     def patch(name: str) -> Weight | None:
         strength = lora.unet_strength if network_of(name) == "unet" else lora.text_strength
@@ -124,7 +123,7 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
         patched = dict(zip(layers, pool.map(patch, layers), strict=True))
     strays += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
 
-    misfit, count = f"{lora.path} does not fit {model.name} ({model.family.title})", len(contents.tensors)
+    misfit, count = f"{path} does not fit {model.name} ({model.family.title})", len(contents.tensors)
     family = FAMILIES[trained_family(contents.metadata) or model.family.name]
     if strays:
         hint = "It may be made for another family" if family is model.family else f"It was trained for {family.title}"

@@ -1,15 +1,13 @@
 """What the reader of each container gives, and the checks that they share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from mmap import mmap
 from typing import Any
-
-import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Stored
+from sdcli.models.containers.file import WeightsFile
 
 MAX_HEADER_BYTES = 32 << 20  # SDXL's takes 0.4 MiB; trainers add a few more in tag counts and thumbnails
 MAX_ENTRIES = 50_000  # of tensors, and of metadata; SDXL has 2641 tensors, and a LoRA for it up to 10,000
@@ -20,8 +18,9 @@ MAX_RANK = 8
 INTEGER_BYTES = {"I64": 8, "U64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contents:
+    file: WeightsFile
     container: str
     tensors: Mapping[str, Stored]  # by the file's own names
     metadata: Mapping[str, str]
@@ -49,12 +48,6 @@ def check_name(name: str) -> None:
         raise Damage(f"is damaged: the tensor name {name[:40]!a} is not text of up to {MAX_NAME} characters")
 
 
-def check_total(file: mmap, tensors: Iterable[Stored]) -> None:
-    """Tensors that share bytes could make a small file a model of any size."""
-    if sum(tensor.nbytes for tensor in tensors if tensor.format in BLOCKS) > len(file):
-        raise Damage("is damaged: its tensors overlap")
-
-
 def checked_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     """A shape, or a list of strides or offsets, as a header gives it."""
     match sizes:
@@ -63,12 +56,12 @@ def checked_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     raise Damage(f"is damaged: the tensor {name} has impossible sizes")
 
 
-def mapped(file: mmap, start: int, name: str, shape: tuple[int, ...], format: str) -> Stored:
+def tensor_at(file: WeightsFile, start: int, name: str, shape: tuple[int, ...], format: str) -> Stored:
     """A tensor whose bytes lie in one run. One of an unknown type is listed, and refused only if it is needed."""
     elements, size = block_of(format) or (1, 0)
     blocks, remainder = divmod(prod(shape), elements)
     if remainder:
         raise Damage(f"is damaged: the tensor {name} does not fill whole {format} blocks")
-    if blocks and start + blocks * size > len(file):
+    if blocks and start + blocks * size > len(file.data):
         raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
-    return Stored(name, shape, format, lambda: np.frombuffer(file, np.uint8)[start : start + blocks * size])
+    return Stored(name, shape, format, lambda: file.view(start, blocks * size))

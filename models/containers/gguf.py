@@ -10,6 +10,7 @@ from math import prod
 from mmap import mmap
 from typing import Any
 
+from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Stored
 from sdcli.models.containers.contents import (
     CUT_OFF,
@@ -19,10 +20,10 @@ from sdcli.models.containers.contents import (
     Damage,
     check_count,
     check_name,
-    check_total,
     checked_sizes,
-    mapped,
+    tensor_at,
 )
+from sdcli.models.containers.file import WeightsFile
 
 MAGIC = b"GGUF"
 TYPE_IDS = {
@@ -41,7 +42,7 @@ _TRUE_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI-GGUF stores tensors in rows of
 
 
 class _Header:
-    def __init__(self, file: mmap) -> None:
+    def __init__(self, file: bytes | mmap) -> None:
         self.file, self.position = file, len(MAGIC)
 
     def skip(self, size: int) -> int:
@@ -87,8 +88,8 @@ class _Header:
         return name, shape, _TYPE_NAMES.get(kind, f"GGUF type {kind}"), offset
 
 
-def read(file: mmap) -> Contents:
-    header = _Header(file)
+def read(file: WeightsFile) -> Contents:
+    header = _Header(file.data)
     version, tensor_count, key_count = header.numbers("IQQ")
     if version not in (2, 3):
         raise Damage(f"is GGUF of version {version}, and sdcli reads versions 2 and 3")
@@ -105,9 +106,10 @@ def read(file: mmap) -> Contents:
         shape = checked_sizes(name, values.get(_TRUE_SHAPE + name, stored_shape))
         if prod(shape) != prod(stored_shape):
             raise Damage(f"is damaged: the tensor {name} has two shapes of different sizes")
-        tensors[name] = mapped(file, start + offset, name, shape, format)
-    check_total(file, tensors.values())
-    return Contents("GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
+        tensors[name] = tensor_at(file, start + offset, name, shape, format)
+    if sum(tensor.nbytes for tensor in tensors.values() if tensor.format in BLOCKS) > len(file.data):
+        raise Damage("is damaged: its tensors overlap")  # which could make a small file a model of any size
+    return Contents(file, "GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
 
 
 def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:

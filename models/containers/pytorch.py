@@ -28,6 +28,7 @@ from sdcli.models.containers.contents import (
     check_name,
     checked_sizes,
 )
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.containers.pickles import Global, Node, Reference
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -42,6 +43,7 @@ _VIEWS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_
 _PARAMETERS = {"torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"}
 _DICTIONARIES = {"dict", "collections.OrderedDict", "collections.defaultdict"}
 _MAX_DEPTH = 8
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, NotImplementedError, OverflowError, struct.error)
 
 Span = tuple[int, int]  # a storage's first byte in the file, and its length
 
@@ -59,33 +61,25 @@ class _Storage:
         return cls(key, _format_of(kind))
 
 
-def read(file: mmap) -> Contents:
+def read(file: WeightsFile) -> Contents:
     try:
-        root, spans = _read_zip(file) if file[:4] == ZIP_MAGIC else _read_legacy(file)
+        root, spans = _read_zip(file.data) if file.data[:4] == ZIP_MAGIC else _read_legacy(file.data)
         state = root.items.get("state_dict", root) if isinstance(root, Node) else root
         leaves = dict(_leaves(state))
         check_count(len(leaves))
         tensors = {name: _tensor(file, spans, name, node) for name, node in leaves.items()}
     except zipfile.BadZipFile:
         raise Damage(CUT_OFF) from None
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        NotImplementedError,
-        OverflowError,
-        struct.error,
-    ) as error:
+    except _MALFORMED as error:
         raise Damage(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
     if not tensors and isinstance(state, Node) and state.maker not in _DICTIONARIES:
         raise Damage(f"keeps its weights inside {state.maker}, and sdcli runs no code from a file")
-    return Contents("PyTorch pickle", tensors, {})
+    return Contents(file, "PyTorch pickle", tensors, {})
 
 
-def _read_zip(file: mmap) -> tuple[Any, dict[str, Span]]:
+def _read_zip(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     spans = {}
-    for member in zipfile.ZipFile(cast(IO[bytes], file)).infolist():
+    for member in zipfile.ZipFile(BytesIO(file) if isinstance(file, bytes) else cast(IO[bytes], file)).infolist():
         if member.compress_type != zipfile.ZIP_STORED:
             if member.filename.endswith("/data.pkl"):
                 raise Damage("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
@@ -101,7 +95,7 @@ def _read_zip(file: mmap) -> tuple[Any, dict[str, Span]]:
     return pickles.load(BytesIO(file[start : start + size])), spans
 
 
-def _read_legacy(file: mmap) -> tuple[Any, dict[str, Span]]:
+def _read_legacy(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     stream = BytesIO(file[:MAX_HEADER_BYTES])
     references: list[Reference] = []
     _magic, _version, _system, root, keys = (pickles.load(stream, references) for _ in range(5))
@@ -137,7 +131,7 @@ def _leaves(root: Any) -> Iterator[tuple[str, Node]]:
             raise Damage(f"needs {node.maker} to make its tensor {name}, and sdcli runs no code from a file")
 
 
-def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
+def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
     check_name(name)
     reference, offset, shape, strides = node.arguments[:4]
     (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
@@ -145,7 +139,7 @@ def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Sto
     format = _format_of(node.arguments[6]) if node.maker.endswith("_v3") else storage.format
     item = _item_size(format)
     start, size = spans[storage.key]
-    if not 0 <= start <= len(file) - size:
+    if not 0 <= start <= len(file.data) - size:
         raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
     reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if prod(shape) and max(reach, prod(shape)) * item > size:
@@ -154,7 +148,9 @@ def _tensor(file: mmap, spans: Mapping[str, Span], name: str, node: Node) -> Sto
     def read() -> Bytes:
         if not prod(shape):
             return np.empty(0, np.uint8)
-        view = np.ndarray(shape, f"V{item}", file, start + offset * item, [stride * item for stride in strides])
+        view = np.ndarray(
+            shape, f"V{item}", file.view(start, size), offset * item, [stride * item for stride in strides]
+        )
         return np.ascontiguousarray(view).reshape(-1).view(np.uint8)
 
     return Stored(name, shape, format, read)

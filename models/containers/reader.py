@@ -1,13 +1,12 @@
 """Opening a file of tensors, whatever its extension says."""
 
-import mmap
 import re
-import sys
 from pathlib import Path
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from sdcli.models.containers import gguf, safetensors
 from sdcli.models.containers.contents import Contents, Damage
+from sdcli.models.containers.file import Stamp, WeightsFile, stamp
 from sdcli.models.errors import ModelError
 
 EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
@@ -15,48 +14,41 @@ EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 _SCALES = re.compile(r"\b(?:scaled_fp8|scale_weight|weight_scale|comfy_quant|_quantization_metadata|quant_state|SCB)\b")
 _ANY_SCALE = re.compile(r"\b(?!logit_scale|dora_scale)\w*scale\w*")
 _MISTAKES = {
+    rb"\Z": "is empty: download it again",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights: fetch them with `git lfs pull`",
     rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
     rb"\x89PNG|\xff\xd8\xff|RIFF": "is a picture, not a file of weights",
 }
-_mapped: WeakSet[mmap.mmap] = WeakSet()
+_open: WeakValueDictionary[tuple[Path, Stamp], Contents] = WeakValueDictionary()
 
 
 def open_file(path: Path) -> Contents:
-    """Maps the file and reads its header."""
+    """Reads the header. While the result is in use and the file unchanged, opening it again gives the same object."""
     try:
         if not path.is_file():
             raise Damage("is not a file" if path.exists() else "does not exist")
-        if not path.stat().st_size:
-            raise Damage("is empty: download it again")
-        with path.open("rb") as stream:
-            file = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-        _mapped.add(file)
-        contents = _read(file)
-        _refuse_scales(contents)
+        if (contents := _open.get((path, stamp(path)))) is None:
+            contents = _read(file := WeightsFile(path))
+            if stamp(path) != file.stamp:  # safetensors opens it again, by name
+                raise Damage("is still being written")
+            _refuse_scales(contents)
+            _open[path, file.stamp] = contents
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
     except Damage as damage:
         raise ModelError(f"{path} {damage}") from None
     return contents
 
 
-def release_pages() -> None:
-    """What was read so far stops counting as this process's memory. Views of it stay valid."""
-    if sys.platform != "win32":
-        for file in list(_mapped):
-            file.madvise(mmap.MADV_DONTNEED)
-
-
 def _refuse_scales(contents: Contents) -> None:
-    """Each tool has its own word for them, so beside FP8 tensors any scale counts."""
+    """Scaled weights would be read as if unscaled. Tools name the scales differently, so beside FP8 any counts."""
     names, fp8 = "\n".join(contents.tensors), any(t.format.startswith("F8") for t in contents.tensors.values())
     if scale := _SCALES.search("\n".join([names, *contents.metadata])) or (fp8 and _ANY_SCALE.search(names)):
         raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
 
 
-def _read(file: mmap.mmap) -> Contents:
-    start = file[:256]
+def _read(file: WeightsFile) -> Contents:
+    start = file.data[:256]
     if start.startswith(gguf.MAGIC):
         return gguf.read(file)
     if start[8:9] == b"{" and b"\0" in start[:8]:

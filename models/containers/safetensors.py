@@ -1,54 +1,40 @@
 """The safetensors container: a header's length, the header in JSON, then the tensors' bytes.
 
-The library of that name cannot give NumPy BF16 or FP8, and it copies each tensor, where we need views of the file.
+The library parses and checks the header. It would copy each tensor, and cannot give NumPy BF16 or FP8, so the tensors
+are views of our own map.
 """
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from mmap import mmap
+
+from safetensors import SafetensorError, safe_open
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.containers.contents import (
-    CUT_OFF,
-    MAX_ENTRIES,
-    MAX_HEADER_BYTES,
-    Contents,
-    Damage,
-    block_of,
-    check_count,
-    check_name,
-    check_total,
-    checked_sizes,
-    mapped,
-)
+from sdcli.models.containers.contents import CUT_OFF, Contents, Damage, check_count, check_name, tensor_at
+from sdcli.models.containers.file import WeightsFile
 
 
-def read(file: mmap) -> Contents:
-    length = int.from_bytes(file[:8], "little")
-    if length > MAX_HEADER_BYTES:
-        raise Damage(f"is damaged: it claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
-    if 8 + length > len(file):
-        raise Damage(CUT_OFF)
-    text = file[8 : 8 + length]
-    if text.count(b"[") + text.count(b"{") > 10 * MAX_ENTRIES:  # each would take 30 times its size in memory
-        raise Damage(f"is damaged: its header is past the limit of {MAX_ENTRIES} entries")
+def read(file: WeightsFile) -> Contents:
+    tensors, start = {}, 8 + int.from_bytes(file.data[:8], "little")
     try:
-        header = json.loads(text)
-        check_count(len(header))
-        metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-        tensors = {}
-        for name, entry in header.items():
-            check_name(name)
-            shape, format = checked_sizes(name, entry["shape"]), f"{entry['dtype']!a:.40}".strip("'")
-            start, end = checked_sizes(name, entry["data_offsets"])
-            if (block := block_of(format)) and (end - start) * block[0] != prod(shape) * block[1]:
-                raise Damage(f"is damaged: the tensor {name} claims {end - start} bytes for the shape {list(shape)}")
-            tensors[name] = mapped(file, 8 + length + start, name, shape, format)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise Damage("is damaged: its safetensors header cannot be read") from None
-    check_total(file, tensors.values())
-    return Contents("safetensors", tensors, metadata)
+        with safe_open(file.path, "numpy") as header:
+            check_count(len(names := header.offset_keys()))
+            for name in names:  # the format allows no gaps, so each tensor starts where the last one ends
+                check_name(name)
+                entry = header.get_slice(name)
+                tensors[name] = tensor = tensor_at(file, start, name, tuple(entry.get_shape()), entry.get_dtype())
+                start += prod(tensor.shape) * _bits(tensor.format) // 8
+            return Contents(file, "safetensors", tensors, header.metadata() or {})
+    except SafetensorError as error:
+        if start > len(file.data) or "not fully covered" in str(error):
+            raise Damage(f"is not as long as its header says, so it probably {CUT_OFF}") from None
+        raise Damage(f"is damaged: its safetensors header cannot be read ({str(error)[:160]!a})") from None
+
+
+def _bits(dtype: str) -> int:
+    """The name gives the width, as in BF16 and F8_E4M3, for all but BOOL."""
+    return int("".join(filter(str.isdigit, dtype.partition("_")[0])) or 8)
 
 
 def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:

@@ -12,6 +12,7 @@ import numpy as np
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Bytes, Stored
 from sdcli.models.containers import folders, hub
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.containers.reader import EXTENSIONS, open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.identify.names import canonical_names, network_of
@@ -27,7 +28,7 @@ class Checkpoint:
     container: str
     tensors: Mapping[str, Stored]  # the networks', by canonical name
     listed: Mapping[str, Stored]  # all that the files hold, by their own names
-    files: tuple[Path, ...] = ()
+    files: tuple[WeightsFile, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a folder's, by network, and "scheduler"
 
@@ -54,8 +55,8 @@ def open_checkpoint(source: str, networks: Collection[str] = NETWORKS) -> Checkp
         name = source.partition("/")[2] if from_hub else _folder_name(path)
         return _open_folder(source, name, path, networks, prefer_fp16=from_hub)
     contents = open_file(path)
-    tensors = _canonical(contents.tensors, source)
-    return Checkpoint(source, path.stem, contents.container, tensors, contents.tensors, (path,), contents.metadata)
+    tensors, files = _canonical(contents.tensors, source), (contents.file,)
+    return Checkpoint(source, path.stem, contents.container, tensors, contents.tensors, files, contents.metadata)
 
 
 def _folder_name(folder: Path) -> str:
@@ -70,12 +71,13 @@ def _open_folder(label: str, name: str, folder: Path, networks: Collection[str],
         parts = {f"{network}.": folders.PARTS[network] for network in NETWORKS if network in networks}
     else:
         parts = {"": ""}
-    files: list[Path] = []
+    files: list[WeightsFile] = []
     listed: dict[str, Stored] = {}
     for prefix, part in parts.items():
         for file in folders.weight_files(listing, part, label, prefer_fp16=prefer_fp16):
-            files.append(folder / file)
-            listed |= {prefix + name: tensor for name, tensor in open_file(folder / file).tensors.items()}
+            contents = open_file(folder / file)
+            files.append(contents.file)
+            listed |= {prefix + name: tensor for name, tensor in contents.tensors.items()}
     if not pipeline and not files:
         loose = sorted(file for file in listing if file.endswith(EXTENSIONS))
         advice = f"; name a file in it, such as {loose[0]}" if loose else ""

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.settings import Prediction
 
 _MAX_BYTES = 1 << 16  # the published ones take 2 to 4 KiB
 
 
-def yaml_prediction(files: Sequence[Path]) -> Prediction | None:
+def yaml_prediction(files: Sequence[WeightsFile]) -> Prediction | None:
     """None if there is no such file, or it configures no model."""
-    if len(files) != 1 or not os.path.isfile(path := files[0].with_suffix(".yaml")):
+    if len(files) != 1 or not os.path.isfile(path := files[0].path.with_suffix(".yaml")):
         return None
     import yaml  # few models have one
 

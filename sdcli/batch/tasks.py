@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import PurePosixPath
 
 from sdcli.batch.jobs import Faults, Line
-from sdcli.pictures.hashes import stamp
+from sdcli.models.containers.file import stamp
 from sdcli.pipeline.engine import Engine
 from sdcli.request import RANDOM_SEEDS, Request
 

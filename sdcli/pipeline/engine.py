@@ -6,8 +6,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from sdcli.kernels.backend import Backend, Plan, Program, Progress, Stage
+from sdcli.models.adapters.lora import Lora, with_loras
+from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
-from sdcli.pictures.hashes import Stamp, short_hash, stamp
 from sdcli.pipeline.job import Job, settle
 from sdcli.pipeline.picture import PendingSource, Picture
 from sdcli.pipeline.report import Report, memory_in_mib
@@ -18,8 +19,6 @@ from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse
 from sdcli.request import SEEDS, Request
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels
-
-LoraUse = tuple[Path, Stamp, float, float]  # with the strengths for the text encoders and the UNet
 
 
 @dataclass(frozen=True)
@@ -110,18 +109,18 @@ class Engine:
         """All that the request's pictures depend on."""
         prompts = (request.prompt, request.negative_prompt)
         return [
-            *(path for paths in self.model.files.values() for path in paths),
-            *(path for path, *_ in self._loras_of(request)),
-            *(path for prompt in prompts for path in self._reader.read(parse(prompt))[1]),
+            *(file.path for files in self.model.files.values() for file in files),
+            *(lora.contents.file.path for lora in self._loras_of(request)),
+            *(file.path for prompt in prompts for file in self._reader.read(parse(prompt))[1]),
             *(path for path in (request.init_img, request.mask) if path is not None),
         ]
 
     def _settle(self, request: Request) -> Job:
         return settle(request, self.model, self._levels, self._reader, self._notify)
 
-    def _loras_of(self, request: Request) -> tuple[LoraUse, ...]:
+    def _loras_of(self, request: Request) -> tuple[Lora, ...]:
         tags = [(self._loras.find(tag.name), tag) for tag in parse(request.prompt).loras]
-        return tuple((path, stamp(path), tag.text_strength, tag.unet_strength) for path, tag in tags)
+        return tuple(Lora(open_file(path), tag.text_strength, tag.unet_strength) for path, tag in tags)
 
     def _load(self, stages: Mapping[str, Stage], report: Report, progress: Progress) -> Mapping[str, Program]:
         if self._resident is None or self._resident.stages != stages:
@@ -138,21 +137,18 @@ class Engine:
         report.add(self._resident.needs)
         return self._resident.programs
 
-    def _sources(self, job: Job, loras: tuple[LoraUse, ...]) -> list[PendingSource]:
+    def _sources(self, job: Job, loras: tuple[Lora, ...]) -> list[PendingSource]:
+        lora_files = [lora.contents.file for lora in loras]
         names = {"model": self.model.name, "vae": self.model.vae_name}
         return [
             *(
-                PendingSource(role, names.get(role) or paths[0].stem, short_hash(paths[0]) if paths else None)
-                for role, paths in self.model.files.items()
+                PendingSource(role, names.get(role) or files[0].path.stem, files[0].short_hash() if files else None)
+                for role, files in self.model.files.items()
             ),
-            *(PendingSource("lora", path.stem, short_hash(path, lora=True)) for path, *_ in loras),
-            *(PendingSource("embedding", path.stem, short_hash(path)) for path in job.embeddings),
+            *(PendingSource("lora", file.path.stem, file.short_hash(lora=True)) for file in lora_files),
+            *(PendingSource("embedding", file.path.stem, file.short_hash()) for file in job.embeddings),
         ]
 
 
-def _networks(model: Model, loras: tuple[LoraUse, ...]) -> Networks:
-    if not loras:
-        return Networks(model)
-    from sdcli.models.adapters.lora import Lora, with_loras
-
-    return Networks(with_loras(model, [Lora(path, text, unet) for path, _, text, unet in loras]))
+def _networks(model: Model, loras: tuple[Lora, ...]) -> Networks:
+    return Networks(with_loras(model, loras))

@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from PIL import Image
 
 from sdcli.errors import RequestError
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.model import Model
 from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.prompts.chunks import Chunk, PromptReader
@@ -40,7 +40,7 @@ class Job:
     cfg_scale: float
     guided: bool
     prompts: Sequence[Sequence[Chunk]]  # the positive, then the negative if it has to be encoded
-    embeddings: Sequence[Path]
+    embeddings: Sequence[WeightsFile]
     passes: Mapping[str, Pass]  # "sampling", then perhaps "hires"
     picture: Image.Image | None
     mask: Image.Image | None

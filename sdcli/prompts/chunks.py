@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.files import name_as_text
+from sdcli.models.adapters.embeddings import read_embedding
+from sdcli.models.containers.contents import Contents
+from sdcli.models.containers.file import WeightsFile
+from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
-from sdcli.pictures.hashes import Stamp, stamp
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import Prompt
 
@@ -64,23 +67,24 @@ class PromptReader:
 
     def __init__(self, model: Model, embeddings: Library) -> None:
         self._model, self._library = model, embeddings
-        self._vectors: dict[Stamp, list[Token]] = {}
+        self._vectors: dict[Contents, list[Token]] = {}
 
-    def read(self, prompt: Prompt) -> tuple[list[Chunk], list[Path]]:
+    def read(self, prompt: Prompt) -> tuple[list[Chunk], list[WeightsFile]]:
         """The chunks, and the embedding files in them."""
-        used: list[Path] = []
+        used: list[WeightsFile] = []
         sections = [
             ([Weighted(token, weight) for token in unit] for text, weight in runs for unit in self._units(text, used))
             for runs in prompt.sections
         ]
         return pack(sections), used
 
-    def _units(self, text: str, used: list[Path]) -> Iterator[Sequence[Token]]:
+    def _units(self, text: str, used: list[WeightsFile]) -> Iterator[Sequence[Token]]:
         for index, part in enumerate(_EXPLICIT_EMBEDDING.split(text)):
             for unit in [self._library.find(part)] if index % 2 else self._with_bare_names(tokenize(part)):
                 if isinstance(unit, Path):
-                    used.append(unit)
-                    yield self._embedding(unit)
+                    contents = open_file(unit)
+                    used.append(contents.file)
+                    yield self._embedding(contents)
                 else:
                     yield [unit]
 
@@ -106,9 +110,7 @@ class PromptReader:
                 names[spelling[0]].append((spelling, name))
         return names
 
-    def _embedding(self, path: Path) -> list[Token]:
-        from sdcli.models.adapters.embeddings import read_embedding
-
-        if (file := stamp(path)) not in self._vectors:
-            self._vectors[file] = read_embedding(path, self._model)
-        return self._vectors[file]
+    def _embedding(self, contents: Contents) -> list[Token]:
+        if contents not in self._vectors:
+            self._vectors[contents] = read_embedding(contents, self._model)
+        return self._vectors[contents]

@@ -8,6 +8,7 @@ import pytest
 
 from sdcli.models.adapters.embeddings import read_embedding
 from sdcli.models.adapters.lora import Lora, with_loras
+from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.load import load_model
 from tests.models.support import save
@@ -32,7 +33,7 @@ def factors(**shapes):
 
 def apply(folder, arrays, model=MODEL, metadata=None, strengths=(STRENGTH, STRENGTH)):
     path = Path(save(folder / f"{len(list(folder.iterdir()))}.safetensors", arrays, metadata))
-    return with_loras(model, [Lora(path, *strengths)])
+    return with_loras(model, [Lora(open_file(path), *strengths)])
 
 
 def kohya(name, tensors):
@@ -176,10 +177,12 @@ def test_peft_keeps_alpha_beside_the_file(tmp_path, kind, config, scale):
     layer = name.replace("unet", "base_model.model").removesuffix("weight")
     path = Path(save(tmp_path / "adapter_model.safetensors", {layer + role: array for role, array in tensors.items()}))
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    assert_weight(with_loras(MODEL, [Lora(path)]), name, base(name) + scale * change_of(kind))
+    assert_weight(with_loras(MODEL, [Lora(open_file(path))]), name, base(name) + scale * change_of(kind))
     another = path.rename(tmp_path / "another.safetensors")
     assert_weight(
-        with_loras(MODEL, [Lora(another)]), name, base(name) + change_of(kind) * (1 if kind.startswith("lokr") else 2)
+        with_loras(MODEL, [Lora(open_file(another))]),
+        name,
+        base(name) + change_of(kind) * (1 if kind.startswith("lokr") else 2),
     )
 
 
@@ -225,7 +228,7 @@ def test_text_encoders_have_their_own_strength(tmp_path):
 
 def test_several_add_up_and_leave_the_rest_alone(tmp_path):
     paths = [save(tmp_path / kind, kohya(LINEAR, KINDS[kind][1] | ALPHA)) for kind in ("lora", "lokr-split")]
-    model = with_loras(MODEL, [Lora(Path(paths[0]), 1, 0.5), Lora(Path(paths[1]), 1, -1)])
+    model = with_loras(MODEL, [Lora(open_file(Path(paths[0])), 1, 0.5), Lora(open_file(Path(paths[1])), 1, -1)])
     assert_weight(model, LINEAR, base(LINEAR) + 0.5 * change_of("lora") - change_of("lokr-split"))
     assert model.weights.named[LINEAR].stored is MODEL.weights.named[LINEAR].stored
     assert [name for name, weight in MODEL.weights.named.items() if model.weights.named[name] is not weight] == [LINEAR]
@@ -278,7 +281,7 @@ VECTORS = normal(4, 2, 64)
 def test_an_embedding_takes_token_slots(tmp_path, arrays):
     model = small_model("sd1")
     path = Path(save(tmp_path / "e", arrays)) if arrays else Path(cases.__file__).with_name("embedding.pt")
-    tokens = read_embedding(path, model)
+    tokens = read_embedding(open_file(path), model)
     count = 1 if arrays and "<one>" in arrays else 2
     expected = model.text_inputs([[320] * (count + 2)])["text"]
     positions = model.weights.named["text.embeddings.position_embedding.weight"].values()
@@ -288,7 +291,7 @@ def test_an_embedding_takes_token_slots(tmp_path, arrays):
 
 def test_an_sdxl_embedding_has_vectors_for_each_encoder(tmp_path):
     wide = normal(5, 2, 128)
-    tokens = read_embedding(Path(save(tmp_path / "e", {"clip_g": wide, "clip_l": VECTORS})), MODEL)
+    tokens = read_embedding(open_file(Path(save(tmp_path / "e", {"clip_g": wide, "clip_l": VECTORS}))), MODEL)
     np.testing.assert_array_equal([token["text"] for token in tokens], VECTORS)
     np.testing.assert_array_equal([token["text2"] for token in tokens], wide)
 
@@ -304,4 +307,4 @@ def test_an_sdxl_embedding_has_vectors_for_each_encoder(tmp_path):
 )
 def test_an_embedding_that_does_not_fit_is_refused(tmp_path, arrays, message):
     with pytest.raises(ModelError, match=message):
-        read_embedding(Path(save(tmp_path / "e", arrays)), MODEL)
+        read_embedding(open_file(Path(save(tmp_path / "e", arrays))), MODEL)

@@ -51,12 +51,10 @@ def test_safetensors(tmp_path):
     assert not contents.tensors["half"].read().flags.owndata
 
 
-def test_safetensors_unaligned_with_trailing_bytes(tmp_path):
-    header = {"__metadata__": {"n": 1}, "x": {"dtype": "F32", "shape": [2], "data_offsets": [3, 11]}}
-    header["b"] = {"dtype": "BF16", "shape": [1], "data_offsets": [1, 3]}
-    tensors = open_bytes(
-        tmp_path, safetensors_bytes(header, b"\0\xc0\x3f" + struct.pack("<2f", 1, -2) + b"tail")
-    ).tensors
+def test_safetensors_unaligned_out_of_order_and_among_types_that_we_do_not_read(tmp_path):
+    places = {"x": ("F32", 2, 6, 14), "b": ("BF16", 1, 4, 6), "four": ("F4", 6, 1, 4), "flag": ("BOOL", 1, 0, 1)}
+    header = {name: {"dtype": kind, "shape": [n], "data_offsets": span} for name, (kind, n, *span) in places.items()}
+    tensors = open_bytes(tmp_path, safetensors_bytes(header, b"\1\1\1\1\xc0\x3f" + struct.pack("<2f", 1, -2))).tensors
     assert (tensors["x"].values().tolist(), tensors["b"].values().tolist()) == ([1, -2], [1.5])
 
 
@@ -182,16 +180,21 @@ BAD_FILES = {
     "lfs-pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
     "picture": ((REFERENCES / "euler.png").read_bytes(), "is a picture"),
     "text": (b'{"error": "unauthorized"}', "not a safetensors, GGUF or PyTorch file"),
-    "huge-header": (struct.pack("<Q", 2**50) + b"{}", "claims a header of"),
+    "huge-header": (struct.pack("<Q", 2**50) + b"{}", "cut off"),
     "deep-header": (struct.pack("<Q", 100_005) + b'{"x":' + b"[" * 100_000, "header cannot be read"),
     "huge-tensor": (one_tensor(shape=[2**40], data_offsets=[0, 2**42]), "cut off"),
-    "shape-against-offsets": (one_tensor(shape=[2**40, 2**40]), "claims 4 bytes"),
-    "negative-size": (one_tensor(shape=[-1, -1]), "impossible sizes"),
-    "many-tensors": (safetensors_bytes(dict.fromkeys(range(50_001), 0)), "claims 50001 entries"),
-    "many-lists": (safetensors_bytes({"x": [[]] * 500_000}), "past the limit of 50000 entries"),
+    "shape-against-offsets": (one_tensor(shape=[2**40, 2**40]), "overflow"),
+    "negative-size": (one_tensor(shape=[-1, -1]), "header cannot be read"),
+    "many-tensors": (safetensors_bytes(dict.fromkeys(range(50_001), EMPTY)), "claims 50001 entries"),
+    "many-lists": (safetensors_bytes({"x": [[]] * 500_000}), "header cannot be read"),
     "long-name": (safetensors_bytes({"unet." + "1." * 30_000: EMPTY}), "name 'unet.[1.]{35}' is not text of up to"),
-    "half-a-character": (safetensors_bytes({"\ud800": EMPTY}), "is not text"),
-    "overlap": (safetensors_bytes({"a": LARGE, "b": LARGE}, bytes(4000)), "overlap"),
+    "half-a-character": (safetensors_bytes({"\ud800": EMPTY}), "header cannot be read"),
+    "overlap": (safetensors_bytes({"a": LARGE, "b": LARGE}, bytes(4000)), "invalid offset"),
+    "trailing-bytes": (one_tensor() + b"tail", "not as long as its header says"),
+    "gguf-overlap": (
+        gguf_header(2, 0, b"".join(struct.pack("<QcIQIQ", 1, n, 1, 32, 0, 0) for n in (b"a", b"b")) + bytes(72)),
+        "overlap",
+    ),
     "gguf-long-name": (gguf_header(1, 0, struct.pack("<Q", 400) + b"a" * 400), "is not text of up to"),
     "scaled-fp8": (one_tensor().replace(b'{"x": {"dtype": ', b'{"SCB":{"dtype":'), "separate scales"),
     "gguf-huge-count": (gguf_header(2**60, 0), "limit"),

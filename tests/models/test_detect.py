@@ -1,12 +1,14 @@
 """Prediction type, size and few-step defaults, from what files show."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.weights import Stored
+from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.identify.detect import record_of, settle
@@ -23,7 +25,7 @@ def checkpoint(folder, name="model", markers=(), yaml=None, **fields):
     if yaml:
         (folder / f"{name}.yaml").write_text(yaml, encoding="utf-8")
     listed = {marker: Stored.of(marker, EMPTY) for marker in markers}
-    return Checkpoint(name, name, "test", {}, listed, (folder / f"{name}.ckpt",), **fields)
+    return Checkpoint(name, name, "test", {}, listed, (SimpleNamespace(path=folder / f"{name}.ckpt"),), **fields)
 
 
 def settled(family, *sources, override=None, probed=None):
@@ -184,7 +186,7 @@ def test_the_probe_reads_the_unet_s_answer_and_remembers_it(tmp_path):
         return replace(model, weights=replace(model.weights, named=named))
 
     (file := tmp_path / "unet").write_text("one")
-    assert probe_prediction(answering(-0.6), [file], open_cpu) == "v"
-    assert probe_prediction(answering(-0.4), [file], pytest.fail) == "v"
+    assert probe_prediction(answering(-0.6), [WeightsFile(file)], open_cpu) == "v"
+    assert probe_prediction(answering(-0.4), [WeightsFile(file)], pytest.fail) == "v"
     file.write_text("another")
-    assert probe_prediction(answering(-0.4), [file], open_cpu) == "eps"
+    assert probe_prediction(answering(-0.4), [WeightsFile(file)], open_cpu) == "eps"

@@ -58,7 +58,7 @@ def test_second_copies_that_a_merge_left_are_passed_over(tmp_path):
 def test_folder(tmp_path):
     model = load_model(save_folder(tmp_path / "xl", "sdxl", ".fp16"))
     assert (model.name, model.architecture) == ("xl", cases.ARCHITECTURES["sdxl"])
-    assert [path.parent.name for path in model.files["model"]] == ["unet", "vae", "text_encoder", "text_encoder_2"]
+    assert [f.path.parent.name for f in model.files["model"]] == ["unet", "vae", "text_encoder", "text_encoder_2"]
     assert_same_weights(model, small_model("sdxl"))
 
 
@@ -84,7 +84,7 @@ def test_parts_replace_those_of_the_model_and_need_not_be_in_it(tmp_path):
         diffusion_model=save(tmp_path / "unet.safetensors", diffusers_arrays("unet", "lcm")),
     )
     assert (model.vae_name, model.embeds_guidance) == ("vae", True)
-    assert model.files["diffusion_model"] == (tmp_path / "unet.safetensors",)
+    assert [file.path for file in model.files["diffusion_model"]] == [tmp_path / "unet.safetensors"]
     assert_same_weights(model, small_model("lcm"))
 
 

@@ -1,20 +1,17 @@
-import hashlib
 import io
 import json
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import piexif.helper
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.numpy import save_file
 from sd_parsers import ParserManager
 
 from sdcli.errors import FileError
-from sdcli.pictures import formats, hashes, parameters
+from sdcli.pictures import formats, parameters
 from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
 
@@ -132,20 +129,3 @@ def test_a_record_cannot_name_files_or_ask_for_more_pictures():
 def test_damaged_or_later_records_are_refused(text):
     with pytest.raises(FileError, match=r"damaged|later"):
         Record.from_json(text)
-
-
-def test_hashes(monkeypatch):
-    path, values = Path("a.safetensors"), np.arange(4, dtype=np.float32)
-    save_file({"a": values}, path)
-    whole = hashlib.sha256(path.read_bytes()).hexdigest()
-    assert hashes.short_hash(path).result() == whole[:10]
-    assert hashes.short_hash(path, lora=True).result() == hashlib.sha256(values).hexdigest()[:12]
-
-    hashes._started.cache_clear()  # as in a new process
-    with monkeypatch.context() as patch:
-        patch.delattr(hashes, "_sha256")
-        assert hashes.short_hash(path).result() == whole[:10]
-
-    save_file({"a": values}, path, {"sshs_model_hash": "ab" * 32})
-    assert hashes.short_hash(path).result() != whole[:10]
-    assert hashes.short_hash(path, lora=True).result() == "ab" * 6
