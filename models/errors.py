@@ -7,7 +7,7 @@ class ModelError(Error):
     """A model, LoRA or embedding is missing, damaged, or not of a kind that we run."""
 
 
-class NotRun(ModelError):
+class UnsupportedModel(ModelError):
     """A model that we know and do not run. The arguments are its label and its kind."""
 
     def __str__(self) -> str:

@@ -38,17 +38,17 @@ def misfits(model: Model, format: str) -> list[Stored]:
 
 def single_file_tensors(model: Model, format: str) -> list[Stored]:
     named = model.weights.named
-    groups, spare = defaultdict(list), _spare_layers(model)
+    groups, unused = defaultdict(list), _unused_layers(model)
     for name, weight in named.items():
-        if weight.stored.format not in BLOCKS or not weight.shape:  # junk: the networks use no such tensor
+        if weight.stored.format not in BLOCKS or not weight.shape:  # counters and scalars, which no network uses
             continue
-        tensor = _in_ldm_shape(_finite(weight.stored) if name.startswith(spare) else weight.stored, model)
-        tensor = quantize.retyped(tensor, quantize.format_for(tensor, format))
+        tensor = _in_ldm_shape(_finite(weight.stored) if name.startswith(unused) else weight.stored, model)
+        tensor = quantize.with_format(tensor, quantize.format_for(tensor, format))
         groups[single_file_name(name, model.family, named)].append(tensor)
     return [_stacked(name, parts) for name, parts in sorted(groups.items())]
 
 
-def _spare_layers(model: Model) -> tuple[str, ...]:
+def _unused_layers(model: Model) -> tuple[str, ...]:
     """The text layers that the family never runs. Other tools want them, and some fine-tunes have NaN in them."""
     return tuple(
         f"{role.name}.encoder.layers.{index}."

@@ -1,4 +1,4 @@
-"""What a family's tensor shapes do not tell."""
+"""The facts about SD 1.x, SD 2.x and SDXL that cannot be read from tensor shapes."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from sdcli.models.tokenizer import END
 class TextRole:
     """How a family uses one CLIP text encoder."""
 
-    name: str  # the first word of its tensors' names
-    prefix: str  # what stands in its place in single files
+    name: str  # the prefix of its tensors' canonical names
+    prefix: str  # the prefix in single-file checkpoints
     open_clip: bool  # single files use OpenCLIP's names for it
     activation: Function
     pad_id: int

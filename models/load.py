@@ -1,4 +1,4 @@
-"""From what the user names to a Model. Only headers are read."""
+"""Loading a Model from a path or a hub id. Only headers are read."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,7 +11,7 @@ from sdcli.models.errors import ModelError
 from sdcli.models.families import SDXL
 from sdcli.models.identify.architecture import Architecture, read_clip, read_unet, read_vae
 from sdcli.models.identify.checkpoint import NETWORKS, Checkpoint, open_checkpoint
-from sdcli.models.identify.detect import settle
+from sdcli.models.identify.detect import detect_settings
 from sdcli.models.identify.kinds import require, require_config
 from sdcli.models.model import Model
 from sdcli.models.networks.clip import HEAD_SIZE
@@ -65,7 +65,7 @@ def assemble(
     used = ["unet", "vae", *(role.name for role in family.text)]
     tensors = [tensor for network in used for tensor in origins[network].part(network).values()]
     if format:
-        tensors = [quantize.retyped(tensor, quantize.format_for(tensor, format)) for tensor in tensors]
+        tensors = [quantize.with_format(tensor, quantize.format_for(tensor, format)) for tensor in tensors]
     labels = {network: origin.label for network, origin in origins.items()}
     options = {"model": whole, "vae": parts.get("vae"), "diffusion_model": parts.get("unet")}
     model = Model(
@@ -77,7 +77,7 @@ def assemble(
         vae_name=parts["vae"].name if "vae" in parts else None,
     )
     sources = [whole] if unet is whole else [unet, whole]
-    settings = settle(
+    settings = detect_settings(
         architecture, sources, origins["vae"], prediction, lambda: probe_prediction(model, unet.files, probe_on)
     )
     return replace(model, settings=replace(settings, reasons={**settings.reasons, **_added_words(whole)}))

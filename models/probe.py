@@ -1,7 +1,7 @@
 """Telling SD 2's two kinds apart by running the UNet once, as webui and stable-diffusion.cpp do.
 
 At the last timestep the input is nearly all noise. A model that predicts the noise gives its input back; one that
-predicts v gives minus the picture that it sees there, which is far from a flat input.
+predicts v gives the negated picture, which is far from the constant input.
 """
 
 from collections.abc import Callable, Sequence

@@ -31,22 +31,22 @@ ARCHITECTURES = {
     ),
 }
 
-# Drawing billions of numbers takes many seconds, so each tensor repeats one pool of them, from a place of its own.
+# Drawing billions of numbers takes many seconds, so each tensor repeats one pool of them, from its own offset.
 # The pool's length is a prime, so no two rows of a matrix start at the same place.
 _POOL = 131_071
 
 
 def seeded_checkpoint(name: str, architecture: Architecture) -> Checkpoint:
-    """Whatever tensors the networks ask for."""
+    """Builds each graph once, making up every tensor that it asks for."""
     tensors: dict[str, Stored] = {}
 
-    class Inventing(Weights):
+    class SeededWeights(Weights):
         def fetch(self, name: str, shape: tuple[int, ...]) -> Weight:
             return Weight(tensors.setdefault(name, _seeded(name, shape)))
 
     family = architecture.family
     settings = Settings("eps", False, family.size, family.latent_scale)
-    model = Model(name, architecture, Inventing({}, family, {}), settings, {})
+    model = Model(name, architecture, SeededWeights({}, family, {}), settings, {})
     model.check()
     model.encoder_graph(64, 64)
     whole_encoders = replace(family, text=tuple(replace(role, skip=1, final_norm=True) for role in family.text))
@@ -65,13 +65,13 @@ def _seeded(name: str, shape: tuple[int, ...]) -> Stored:
 
     def read() -> Bytes:
         start = crc32(name.encode()) % _POOL
-        turned = _pool_twice(mean, spread)[start : start + _POOL]
-        return np.resize(turned[: prod(shape)], prod(shape)).view(np.uint8)
+        rotated = _doubled_pool(mean, spread)[start : start + _POOL]
+        return np.resize(rotated[: prod(shape)], prod(shape)).view(np.uint8)
 
     return Stored(name, shape, "F16", cache(read) if ".embeddings." in name else read)  # read for every prompt
 
 
 @cache
-def _pool_twice(mean: float, spread: float) -> NDArray[np.float16]:
+def _doubled_pool(mean: float, spread: float) -> NDArray[np.float16]:
     values = np.random.RandomState(0).standard_normal(_POOL)  # NumPy promises that this stream never changes
     return np.tile((mean + spread * (values - values.mean())).astype(np.float16), 2)

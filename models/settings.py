@@ -1,4 +1,4 @@
-"""How a model wants to be sampled."""
+"""A model's prediction type and sampling defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ class Settings:
     cfg_scale: float | None = None
     sampler: str | None = None
     scheduler: str | None = None
-    reasons: Mapping[str, str] = field(default_factory=dict)  # the evidence, under the keys of `choices`
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why each was chosen, by the keys in `choices`
 
     def choices(self) -> list[str]:
-        """Each setting with its reason. Those that rest on no evidence are the usual ones, and are left out."""
+        """Each setting with its reason. Those with no reason are the family's defaults, and are left out."""
         phrases = {
             "prediction": f"{self.prediction}-prediction",
             "zero_snr": "zero terminal SNR" if self.zero_snr else "no zero terminal SNR",

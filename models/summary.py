@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.errors import ModelError, NotRun
+from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.families import Family
 from sdcli.models.identify.architecture import read_unet
 from sdcli.models.identify.checkpoint import Checkpoint
@@ -48,7 +48,7 @@ def summarize(source: str) -> Summary:
         with suppress(ModelError):
             family, _ = read_unet(checkpoint.part("unet"), source)
         lone = f"a {PART_TITLES[checkpoint.networks[0]]}" if len(parts) == 1 else "a checkpoint" if parts else None
-        kind = refusal.args[1] if isinstance(refusal, NotRun) else lone or "a file of other tensors"
+        kind = refusal.args[1] if isinstance(refusal, UnsupportedModel) else lone or "a file of other tensors"
         parts = parts or {"all": _part(checkpoint.listed.values())}
         return Summary(checkpoint.container, kind, family.name if family else None, parts, None, str(refusal))
     kind = "an inpainting model" if model.inpaints else "a model"

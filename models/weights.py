@@ -22,7 +22,7 @@ class Weights:
     def fetch(self, name: str, shape: tuple[int, ...]) -> Weight:
         if (weight := self.named.get(name)) is None:
             raise self._fault(name, "lacks the tensor {}")
-        if weight.shape != shape and not _serves_as(weight.shape, shape):
+        if weight.shape != shape and not _is_compatible(weight.shape, shape):
             raise self._fault(name, f"has the tensor {{}} in the shape {list(weight.shape)}, not {list(shape)}")
         if weight.stored.format not in BLOCKS:
             raise self._fault(name, f"has the tensor {{}} as {weight.stored.format}, a type that sdcli does not read")
@@ -46,7 +46,7 @@ class Weights:
         return ModelError(f"{self.origins[network_of(name)]} {template.replace('{}', spelled, 1)}")
 
 
-def _serves_as(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+def _is_compatible(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     """Linear layers and 1x1 convolutions are stored either way, and trainers append words to the vocabulary."""
     if wanted[0] == VOCABULARY:
         return found[1:] == wanted[1:] and found[0] > VOCABULARY

@@ -22,12 +22,12 @@ ROLES = _EXTRAS.union(*_FACTORS.values())
 _MAX_RANK = 4096
 
 
-class Misfit(Exception):
+class ShapeMismatch(Exception):
     """The tensors do not make a change of the layer's shape."""
 
 
 def patches_for(weight: Weight, factors: Factors, strength: float, stated: float | None) -> tuple[Patch, ...]:
-    """`stated` is a scale from outside the tensors. It serves where they hold no alpha."""
+    """`stated` is the scale in PEFT's configuration, used if the tensors hold no alpha."""
     size = weight.shape[0], prod(weight.shape[1:])
     try:
         magnitudes = factors.get("dora_scale", factors.get("lora_magnitude_vector"))
@@ -36,18 +36,18 @@ def patches_for(weight: Weight, factors: Factors, strength: float, stated: float
             return (change,) if strength else ()
         by_column = "dora_scale" in factors and magnitudes.ndim > 1 and len(magnitudes) == 1
         if magnitudes.size != weight.shape[by_column]:
-            raise Misfit
+            raise ShapeMismatch
         change = _change(factors, size, 1, stated)
         return (Decomposed(change, magnitudes.astype(np.float32).reshape(-1), by_column, strength),)
     except (LookupError, ValueError):  # a factor is missing, or NumPy cannot combine the shapes
-        raise Misfit from None
+        raise ShapeMismatch from None
 
 
 def _change(factors: Factors, size: tuple[int, int], strength: float, stated: float | None) -> Change:
     def scale(rank: int) -> float:
         alpha = float(factors["alpha"].item()) if "alpha" in factors else 0
         if not isfinite(alpha):
-            raise Misfit
+            raise ShapeMismatch
         return strength * (alpha / rank if alpha and rank else stated or 1)
 
     def pair(name: str) -> LowRank:
@@ -78,7 +78,7 @@ def _change(factors: Factors, size: tuple[int, int], strength: float, stated: fl
         case "diff":
             _require_size(size, _matrix(factors["diff"]).shape)
             return Kronecker(np.ones((1, 1), np.float32), _matrix(factors["diff"]), strength)
-    raise Misfit
+    raise ShapeMismatch
 
 
 def _matrix(tensor: Factor) -> Factor:
@@ -90,7 +90,7 @@ def _low_rank(up: Factor, core: Factor | None, down: Factor, at_most: tuple[int,
     up, down = _matrix(up), _matrix(down)
     rank, window = (len(down), 1) if core is None else (core.shape[0], prod(core.shape[2:]))
     if up.shape[1] != rank or rank > _MAX_RANK or len(up) > at_most[0] or down.shape[1] * window > at_most[1]:
-        raise Misfit
+        raise ShapeMismatch
     if core is not None:
         down = _matrix(np.einsum("abhw,bi->aihw", core.astype(np.float32), down.astype(np.float32), optimize=True))
     return LowRank(up, down)
@@ -98,4 +98,4 @@ def _low_rank(up: Factor, core: Factor | None, down: Factor, at_most: tuple[int,
 
 def _require_size(wanted: tuple[int, int], *sizes: tuple[int, ...]) -> None:
     if any(size != wanted for size in sizes):
-        raise Misfit
+        raise ShapeMismatch

@@ -10,7 +10,7 @@ import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Factor, Stored, Weight
-from sdcli.models.adapters.factors import ROLES, Misfit, patches_for
+from sdcli.models.adapters.factors import ROLES, ShapeMismatch, patches_for
 from sdcli.models.adapters.peft import PeftConfig
 from sdcli.models.containers.contents import Contents
 from sdcli.models.errors import ModelError
@@ -21,8 +21,8 @@ from sdcli.models.model import Model
 
 _THREADS = 8  # for files whose factors must be converted, such as BF16
 
-# Each writer's ending of a tensor's name, and the role that it means.
-_ENDINGS = {
+# How each trainer ends a tensor's name, and which factor that is.
+_SUFFIXS = {
     **{f".{role}{weight}": role for role in ROLES for weight in ("", ".weight")},
     **{f"{separator}lora.{side}.weight": f"lora_{side}" for side in ("up", "down") for separator in "._"},
     **{f".lora_linear_layer.{side}.weight": f"lora_{side}" for side in ("up", "down")},
@@ -31,8 +31,8 @@ _ENDINGS = {
     ".lora_magnitude_vector.default.weight": "lora_magnitude_vector",
     ".w_norm": "diff",
 }
-_BIAS_ENDINGS = (".diff_b", ".b_norm")
-_ENDING = re.compile(f"(?:{'|'.join(map(re.escape, [*_ENDINGS, *_BIAS_ENDINGS]))})$")
+_BIAS_SUFFIXS = (".diff_b", ".b_norm")
+_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, [*_SUFFIXS, *_BIAS_SUFFIXS]))})$")
 _NETWORK = re.compile(
     r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_)|"
     r"(?P<text>lora_te1?_|text_encoder_|(?=text_model_|encoder_layers_))"
@@ -56,15 +56,15 @@ def with_loras(model: Model, loras: Sequence[Lora]) -> Model:
     """Weights that no LoRA changes stay the same objects, so a back end keeps them."""
     if not loras:
         return model
-    named, spellings = dict(model.weights.named), _spellings(model)
+    named, by_key = dict(model.weights.named), _names_by_key(model)
     for lora in loras:
-        named |= _patched(model, named, spellings, lora)
+        named |= _patched(model, named, by_key, lora)
     return replace(model, weights=replace(model.weights, named=named))
 
 
-def _spellings(model: Model) -> dict[str, str]:
-    """The canonical name under each spelling. Dots become underscores in files, so names cannot be parsed back."""
-    spellings = {}
+def _names_by_key(model: Model) -> dict[str, str]:
+    """Each weight's name by every key that LoRAs use for it. Keys cannot be parsed: their dots became underscores."""
+    by_key = {}
     for name in model.weights.named:
         network, _, rest = name.partition(".")
         if network == "unet":
@@ -73,38 +73,38 @@ def _spellings(model: Model) -> dict[str, str]:
             aliases = [rest, re.sub(r"\b(q|k|v|out)_proj", r"to_\1", rest)] if network != "vae" else []
         for alias in aliases:
             layer, _, kind = alias.rpartition(".")
-            spellings[f"{network}_{layer.replace('.', '_')}.{kind}"] = name
-    return spellings
+            by_key[f"{network}_{layer.replace('.', '_')}.{kind}"] = name
+    return by_key
 
 
 def _parse(name: str) -> tuple[str, str] | None:
-    """The spelling of the weight that a file's tensor changes, and its role in the change."""
-    if not (ending := _ENDING.search(name)):
+    """The key of the weight that a file's tensor changes, and its role in the change."""
+    if not (suffix := _SUFFIX.search(name)):
         return None
-    layer = name[: ending.start()].replace(".processor", "").replace(".", "_")
+    layer = name[: suffix.start()].replace(".processor", "").replace(".", "_")
     prefix = _NETWORK.match(layer)
     assert prefix  # every part of the pattern is optional
-    kind, role = ("bias", "diff") if ending[0] in _BIAS_ENDINGS else ("weight", _ENDINGS[ending[0]])
+    kind, role = ("bias", "diff") if suffix[0] in _BIAS_SUFFIXS else ("weight", _SUFFIXS[suffix[0]])
     return f"{prefix.lastgroup or 'unet'}_{layer[prefix.end() :]}.{kind}", role
 
 
-def _is_never_run(model: Model, spelling: str) -> bool:
-    """For a layer that the model lacks: pruned files leave out the ends of text encoders, and LoRAs do not."""
+def _is_pruned_text_layer(model: Model, key: str) -> bool:
+    """Pruned models leave out the text layers that their family never runs, and LoRAs still change them."""
     layers = {name: shape.layers for name, shape in zip(model.encoder_names, model.architecture.text, strict=True)}
-    match = _TEXT_LAYER.fullmatch(spelling)
+    match = _TEXT_LAYER.fullmatch(key)
     return match is not None and int(match["index"] or 0) < layers.get(match["network"], 0)
 
 
-def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
+def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
     contents, path = lora.contents, lora.contents.file.path
     layers: dict[str, dict[str, Stored]] = defaultdict(dict)
-    strays = []
+    unmatched = []
     for name, tensor in contents.tensors.items():
-        spelling, role = _parse(name) or ("", "")
-        if spelling in spellings and role not in layers[spellings[spelling]]:
-            layers[spellings[spelling]][role] = tensor
-        elif spelling in spellings or not _is_never_run(model, spelling):
-            strays.append(name)
+        key, role = _parse(name) or ("", "")
+        if key in by_key and role not in layers[by_key[key]]:
+            layers[by_key[key]][role] = tensor
+        elif key in by_key or not _is_pruned_text_layer(model, key):
+            unmatched.append(name)
     if not any(map(_parse, contents.tensors)):
         raise ModelError(f"{path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
     peft = PeftConfig(path, contents.metadata)
@@ -116,19 +116,19 @@ def _patched(model: Model, named: Mapping[str, Weight], spellings: Mapping[str, 
             rank = next(iter(factors["lora_down"].shape), None) if "lora_down" in factors else None
             patches = patches_for(named[name], factors, strength, peft.scale(name, rank))
             return replace(named[name], patches=named[name].patches + patches)
-        except Misfit:
+        except ShapeMismatch:
             return None
 
     with ThreadPoolExecutor(_THREADS) as pool:
         patched = dict(zip(layers, pool.map(patch, layers), strict=True))
-    strays += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
+    unmatched += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
 
     misfit, count = f"{path} does not fit {model.name} ({model.family.title})", len(contents.tensors)
     family = FAMILIES[trained_family(contents.metadata) or model.family.name]
-    if strays:
+    if unmatched:
         hint = "It may be made for another family" if family is model.family else f"It was trained for {family.title}"
         raise ModelError(
-            f"{misfit}: {len(strays)} of its {count} tensors match no layer, such as {min(strays)}. {hint}"
+            f"{misfit}: {len(unmatched)} of its {count} tensors match no layer, such as {min(unmatched)}. {hint}"
         )
     # Families share many shapes. The metadata counts only where none tells them apart, as it is wrong at times.
     if family is not model.family and not any(map(_SHOWS_FAMILY.search, layers)):
@@ -143,5 +143,5 @@ def _values(tensor: Stored) -> Factor:
     if tensor.format in ("I64", "I32"):  # some trainers save alpha as an integer
         return tensor.read().view(f"<i{int(tensor.format[1:]) // 8}").astype(np.float32).reshape(tensor.shape)
     if tensor.format not in BLOCKS:
-        raise Misfit
+        raise ShapeMismatch
     return tensor.values()

@@ -1,4 +1,4 @@
-"""What the reader of each container gives, and the checks that they share."""
+"""The result of reading any container, and the checks that the readers share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_ENTRIES = 50_000  # of tensors, and of metadata; SDXL has 2641 tensors, and 
 MAX_NAME = 300
 MAX_RANK = 8
 
-# Files hold these beside the weights, as counters and positions.
+# Checkpoints hold integer tensors too, such as step counters and position ids.
 INTEGER_BYTES = {"I64": 8, "U64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2, "I8": 1, "U8": 1, "BOOL": 1}
 
 
@@ -26,7 +26,7 @@ class Contents:
     metadata: Mapping[str, str]
 
 
-class Damage(Exception):
+class FormatError(Exception):
     """What is wrong with a file, as the rest of a sentence that starts with its name."""
 
 
@@ -40,12 +40,12 @@ def block_of(format: str) -> tuple[int, int] | None:
 
 def check_count(count: int) -> None:
     if count > MAX_ENTRIES:
-        raise Damage(f"is damaged: it claims {count} entries, and the limit is {MAX_ENTRIES}")
+        raise FormatError(f"is damaged: it claims {count} entries, and the limit is {MAX_ENTRIES}")
 
 
 def check_name(name: str) -> None:
     if len(name) > MAX_NAME or name.encode(errors="replace").decode() != name:
-        raise Damage(f"is damaged: the tensor name {name[:40]!a} is not text of up to {MAX_NAME} characters")
+        raise FormatError(f"is damaged: the tensor name {name[:40]!a} is not text of up to {MAX_NAME} characters")
 
 
 def checked_sizes(name: str, sizes: Any) -> tuple[int, ...]:
@@ -53,15 +53,15 @@ def checked_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     match sizes:
         case [*listed] if len(listed) <= MAX_RANK and all(type(size) is int and 0 <= size < 2**48 for size in listed):
             return tuple(listed)
-    raise Damage(f"is damaged: the tensor {name} has impossible sizes")
+    raise FormatError(f"is damaged: the tensor {name} has impossible sizes")
 
 
 def tensor_at(file: WeightsFile, start: int, name: str, shape: tuple[int, ...], format: str) -> Stored:
-    """A tensor whose bytes lie in one run. One of an unknown type is listed, and refused only if it is needed."""
+    """A contiguous tensor. One of an unknown type is listed, and refused only if a network needs it."""
     elements, size = block_of(format) or (1, 0)
     blocks, remainder = divmod(prod(shape), elements)
     if remainder:
-        raise Damage(f"is damaged: the tensor {name} does not fill whole {format} blocks")
+        raise FormatError(f"is damaged: the tensor {name} does not fill whole {format} blocks")
     if blocks and start + blocks * size > len(file.data):
-        raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
+        raise FormatError(f"ends before its tensor {name}, so it {CUT_OFF}")
     return Stored(name, shape, format, lambda: file.view(start, blocks * size))

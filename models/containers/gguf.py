@@ -17,7 +17,7 @@ from sdcli.models.containers.contents import (
     MAX_HEADER_BYTES,
     MAX_RANK,
     Contents,
-    Damage,
+    FormatError,
     check_count,
     check_name,
     checked_sizes,
@@ -48,9 +48,9 @@ class _Header:
     def skip(self, size: int) -> int:
         start, self.position = self.position, self.position + size
         if self.position > MAX_HEADER_BYTES:
-            raise Damage(f"is damaged: it claims a header past the limit of {MAX_HEADER_BYTES} bytes")
+            raise FormatError(f"is damaged: it claims a header past the limit of {MAX_HEADER_BYTES} bytes")
         if self.position > len(self.file):
-            raise Damage(CUT_OFF)
+            raise FormatError(CUT_OFF)
         return start
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -68,7 +68,7 @@ class _Header:
             return self.numbers(_NUMBERS[kind])[0]
         item, length = self.numbers("IQ")
         if kind != _ARRAY or (item not in _NUMBERS and item != _STRING):
-            raise Damage("is damaged: its GGUF metadata cannot be read")
+            raise FormatError("is damaged: its GGUF metadata cannot be read")
         if item == _STRING:
             end = self.position + 8 * length  # at the least; checked first, so that an absurd count fails at once
             self.position = self.skip(end - self.position)
@@ -92,23 +92,23 @@ def read(file: WeightsFile) -> Contents:
     header = _Header(file.data)
     version, tensor_count, key_count = header.numbers("IQQ")
     if version not in (2, 3):
-        raise Damage(f"is GGUF of version {version}, and sdcli reads versions 2 and 3")
+        raise FormatError(f"is GGUF of version {version}, and sdcli reads versions 2 and 3")
     check_count(max(tensor_count, key_count))
     values = {header.string(): header.value() for _ in range(key_count)}
     listed = [header.tensor() for _ in range(tensor_count)]
     alignment = values.get("general.alignment", _ALIGNMENT)
     if type(alignment) is not int or alignment <= 0:
-        raise Damage("is damaged: its GGUF alignment is not a positive number")
+        raise FormatError("is damaged: its GGUF alignment is not a positive number")
     start = header.position + -header.position % alignment
 
     tensors = {}
     for name, stored_shape, format, offset in listed:
         shape = checked_sizes(name, values.get(_TRUE_SHAPE + name, stored_shape))
         if prod(shape) != prod(stored_shape):
-            raise Damage(f"is damaged: the tensor {name} has two shapes of different sizes")
+            raise FormatError(f"is damaged: the tensor {name} has two shapes of different sizes")
         tensors[name] = tensor_at(file, start + offset, name, shape, format)
     if sum(tensor.nbytes for tensor in tensors.values() if tensor.format in BLOCKS) > len(file.data):
-        raise Damage("is damaged: its tensors overlap")  # which could make a small file a model of any size
+        raise FormatError("is damaged: its tensors overlap")  # which could make a small file a model of any size
     return Contents(file, "GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
 
 

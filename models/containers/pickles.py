@@ -1,4 +1,4 @@
-"""Pickles as inert data. The opcodes are interpreted here, so nothing that a file names is imported or called."""
+"""Reading a pickle as plain data. The opcodes are interpreted here, so nothing that a file names is imported or called."""
 
 import pickletools
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Reference:
 class Node:
     """Stands in for a dictionary, or for the result of a call. Only items under text keys are kept."""
 
-    maker: str = "dict"
+    constructor: str = "dict"
     arguments: Any = ()
     items: dict[str, Any] = field(default_factory=dict)
     state: Any = None
@@ -48,8 +48,8 @@ def load(stream: IO[bytes], references: list[Reference] | None = None) -> Any:
         items, stack[start:] = stack[start:], []
         return items
 
-    def call(maker: Any, arguments: Any) -> None:
-        stack.append(Node(maker.name if isinstance(maker, Global) else "an object", arguments))
+    def call(constructor: Any, arguments: Any) -> None:
+        stack.append(Node(constructor.name if isinstance(constructor, Global) else "an object", arguments))
 
     def set_items(flat: list[Any]) -> None:
         stack[-1].items.update((k, v) for k, v in zip(flat[::2], flat[1::2], strict=True) if isinstance(k, str))

@@ -22,7 +22,7 @@ from sdcli.models.containers.contents import (
     MAX_HEADER_BYTES,
     MAX_NAME,
     Contents,
-    Damage,
+    FormatError,
     block_of,
     check_count,
     check_name,
@@ -65,15 +65,15 @@ def read(file: WeightsFile) -> Contents:
     try:
         root, spans = _read_zip(file.data) if file.data[:4] == ZIP_MAGIC else _read_legacy(file.data)
         state = root.items.get("state_dict", root) if isinstance(root, Node) else root
-        leaves = dict(_leaves(state))
+        leaves = dict(_find_tensors(state))
         check_count(len(leaves))
         tensors = {name: _tensor(file, spans, name, node) for name, node in leaves.items()}
     except zipfile.BadZipFile:
-        raise Damage(CUT_OFF) from None
+        raise FormatError(CUT_OFF) from None
     except _MALFORMED as error:
-        raise Damage(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
-    if not tensors and isinstance(state, Node) and state.maker not in _DICTIONARIES:
-        raise Damage(f"keeps its weights inside {state.maker}, and sdcli runs no code from a file")
+        raise FormatError(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
+    if not tensors and isinstance(state, Node) and state.constructor not in _DICTIONARIES:
+        raise FormatError(f"keeps its weights inside {state.constructor}, and sdcli runs no code from a file")
     return Contents(file, "PyTorch pickle", tensors, {})
 
 
@@ -82,16 +82,16 @@ def _read_zip(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     for member in zipfile.ZipFile(BytesIO(file) if isinstance(file, bytes) else cast(IO[bytes], file)).infolist():
         if member.compress_type != zipfile.ZIP_STORED:
             if member.filename.endswith("/data.pkl"):
-                raise Damage("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
+                raise FormatError("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
         else:
             name_size, extra_size = struct.unpack_from("<HH", file, member.header_offset + 26)
             start = member.header_offset + 30 + name_size + extra_size
             spans[member.filename.partition("/")[2].removeprefix("data/")] = start, member.file_size
     if "data.pkl" not in spans:
-        raise Damage("is a zip archive, not a checkpoint: unpack it first")
+        raise FormatError("is a zip archive, not a checkpoint: unpack it first")
     start, size = spans["data.pkl"]
     if size > MAX_HEADER_BYTES:
-        raise Damage(f"is damaged: it claims a pickle of {size} bytes, and the limit is {MAX_HEADER_BYTES}")
+        raise FormatError(f"is damaged: it claims a pickle of {size} bytes, and the limit is {MAX_HEADER_BYTES}")
     return pickles.load(BytesIO(file[start : start + size])), spans
 
 
@@ -102,33 +102,31 @@ def _read_legacy(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     formats = {storage.key: storage.format for storage in map(_Storage.of, references)}
     spans, position = {}, stream.tell()
     for key in keys:
-        if not isinstance(key, str):
-            raise TypeError("a storage has no name")
         size = int.from_bytes(file[position : position + 8], "little") * _item_size(formats[key])
         spans[key] = position + 8, size
         position += 8 + size
     return root, spans
 
 
-def _leaves(root: Any) -> Iterator[tuple[str, Node]]:
+def _find_tensors(root: Any) -> Iterator[tuple[str, Node]]:
     """The tensors under nested dictionaries, by dotted name. Other objects are a trainer's, and are passed over."""
     pending, seen = deque([("", root, 0)]), set()
     while pending:
         name, node, depth = pending.popleft()
         if not isinstance(node, Node) or depth > _MAX_DEPTH or len(name) > MAX_NAME:
             continue
-        if node.maker in _VIEWS:
+        if node.constructor in _VIEWS:
             yield name, node
-        elif node.maker in _PARAMETERS:
+        elif node.constructor in _PARAMETERS:
             pending.append((name, node.arguments[0], depth + 1))
-        elif node.maker.endswith(".ParameterDict"):  # old textual inversion files
+        elif node.constructor.endswith(".ParameterDict"):  # old textual inversion files
             pending.append((name, node.state.items["_parameters"], depth + 1))
-        elif node.maker in _DICTIONARIES and node not in seen:
+        elif node.constructor in _DICTIONARIES and node not in seen:
             seen.add(node)
             prefix = f"{name}." if name else ""
             pending += [(prefix + key[: MAX_NAME + 1], item, depth + 1) for key, item in node.items.items()]
-        elif node.maker not in _DICTIONARIES and name.endswith((".weight", ".bias")):
-            raise Damage(f"needs {node.maker} to make its tensor {name}, and sdcli runs no code from a file")
+        elif node.constructor not in _DICTIONARIES and name.endswith((".weight", ".bias")):
+            raise FormatError(f"needs {node.constructor} to make its tensor {name}, and sdcli runs no code from a file")
 
 
 def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
@@ -136,14 +134,14 @@ def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node)
     reference, offset, shape, strides = node.arguments[:4]
     (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
     storage = _Storage.of(reference)
-    format = _format_of(node.arguments[6]) if node.maker.endswith("_v3") else storage.format
+    format = _format_of(node.arguments[6]) if node.constructor.endswith("_v3") else storage.format
     item = _item_size(format)
     start, size = spans[storage.key]
     if not 0 <= start <= len(file.data) - size:
-        raise Damage(f"ends before its tensor {name}, so it {CUT_OFF}")
+        raise FormatError(f"ends before its tensor {name}, so it {CUT_OFF}")
     reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     if prod(shape) and max(reach, prod(shape)) * item > size:
-        raise Damage(f"is damaged: the tensor {name} lies outside its storage")
+        raise FormatError(f"is damaged: the tensor {name} lies outside its storage")
 
     def read() -> Bytes:
         if not prod(shape):

@@ -1,4 +1,4 @@
-"""Giving tensors another type, lazily."""
+"""Converting and quantizing tensors, each when it is read."""
 
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -10,7 +10,7 @@ from sdcli.kernels.weights import Bytes, Floats, Stored
 from sdcli.models.containers.types import WRITABLE
 from sdcli.models.errors import ModelError
 
-_PIECE = 1 << 18  # elements: whole blocks of any type, and few enough to stay in cache
+_CHUNK = 1 << 18  # elements: whole blocks of any type, and few enough to stay in cache
 _CONDITIONING = ("time_embed", "add_embedding", ".embeddings.", "text_projection")
 
 
@@ -34,7 +34,7 @@ def format_for(tensor: Stored, wanted: str) -> str:
     return wanted if is_worth_quantizing(tensor) and tensor.shape[-1] % formats.BLOCKS[wanted][0] == 0 else "F16"
 
 
-def retyped(tensor: Stored, format: str) -> Stored:
+def with_format(tensor: Stored, format: str) -> Stored:
     if format == tensor.format or tensor.format not in formats.BLOCKS:
         return tensor
 
@@ -43,12 +43,12 @@ def retyped(tensor: Stored, format: str) -> Stored:
 
         def convert(start: int) -> None:
             def piece(data: Bytes, format: str) -> Bytes:
-                return data[formats.size_in_bytes(format, start) : formats.size_in_bytes(format, start + _PIECE)]
+                return data[formats.size_in_bytes(format, start) : formats.size_in_bytes(format, start + _CHUNK)]
 
             piece(target, format)[:] = _encode(tensor.name, format, piece(source, tensor.format), tensor.format)
 
         with ThreadPoolExecutor() as pool:
-            list(pool.map(convert, range(0, prod(tensor.shape), _PIECE)))
+            list(pool.map(convert, range(0, prod(tensor.shape), _CHUNK)))
         return target
 
     return Stored(tensor.name, tensor.shape, format, read)

@@ -5,7 +5,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sdcli.models.containers import gguf, safetensors
-from sdcli.models.containers.contents import Contents, Damage
+from sdcli.models.containers.contents import Contents, FormatError
 from sdcli.models.containers.file import Stamp, WeightsFile, stamp
 from sdcli.models.errors import ModelError
 
@@ -13,7 +13,7 @@ EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
 _SCALES = re.compile(r"\b(?:scaled_fp8|scale_weight|weight_scale|comfy_quant|_quantization_metadata|quant_state|SCB)\b")
 _ANY_SCALE = re.compile(r"\b(?!logit_scale|dora_scale)\w*scale\w*")
-_MISTAKES = {
+_NOT_WEIGHTS = {
     rb"\Z": "is empty: download it again",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights: fetch them with `git lfs pull`",
     rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
@@ -26,17 +26,17 @@ def open_file(path: Path) -> Contents:
     """Reads the header. While the result is in use and the file unchanged, opening it again gives the same object."""
     try:
         if not path.is_file():
-            raise Damage("is not a file" if path.exists() else "does not exist")
+            raise FormatError("is not a file" if path.exists() else "does not exist")
         if (contents := _open.get((path, stamp(path)))) is None:
             contents = _read(file := WeightsFile(path))
             if stamp(path) != file.stamp:  # safetensors opens it again, by name
-                raise Damage("is still being written")
+                raise FormatError("is still being written")
             _refuse_scales(contents)
             _open[path, file.stamp] = contents
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
-    except Damage as damage:
-        raise ModelError(f"{path} {damage}") from None
+    except FormatError as error:
+        raise ModelError(f"{path} {error}") from None
     return contents
 
 
@@ -44,7 +44,7 @@ def _refuse_scales(contents: Contents) -> None:
     """Scaled weights would be read as if unscaled. Tools name the scales differently, so beside FP8 any counts."""
     names, fp8 = "\n".join(contents.tensors), any(t.format.startswith("F8") for t in contents.tensors.values())
     if scale := _SCALES.search("\n".join([names, *contents.metadata])) or (fp8 and _ANY_SCALE.search(names)):
-        raise Damage(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
+        raise FormatError(f"has weights with separate scales ({scale[0]}), which sdcli does not apply")
 
 
 def _read(file: WeightsFile) -> Contents:
@@ -57,5 +57,5 @@ def _read(file: WeightsFile) -> Contents:
 
     if start.startswith((pytorch.ZIP_MAGIC, pytorch.LEGACY_MAGIC)):
         return pytorch.read(file)
-    mistakes = (mistake for pattern, mistake in _MISTAKES.items() if re.match(pattern, start))
-    raise Damage(next(mistakes, "is not a safetensors, GGUF or PyTorch file"))
+    mistakes = (mistake for pattern, mistake in _NOT_WEIGHTS.items() if re.match(pattern, start))
+    raise FormatError(next(mistakes, "is not a safetensors, GGUF or PyTorch file"))

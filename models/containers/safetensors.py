@@ -11,7 +11,7 @@ from math import prod
 from safetensors import SafetensorError, safe_open
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.containers.contents import CUT_OFF, Contents, Damage, check_count, check_name, tensor_at
+from sdcli.models.containers.contents import CUT_OFF, Contents, FormatError, check_count, check_name, tensor_at
 from sdcli.models.containers.file import WeightsFile
 
 
@@ -28,8 +28,8 @@ def read(file: WeightsFile) -> Contents:
             return Contents(file, "safetensors", tensors, header.metadata() or {})
     except SafetensorError as error:
         if start > len(file.data) or "not fully covered" in str(error):
-            raise Damage(f"is not as long as its header says, so it probably {CUT_OFF}") from None
-        raise Damage(f"is damaged: its safetensors header cannot be read ({str(error)[:160]!a})") from None
+            raise FormatError(f"is not as long as its header says, so it probably {CUT_OFF}") from None
+        raise FormatError(f"is damaged: its safetensors header cannot be read ({str(error)[:160]!a})") from None
 
 
 def _bits(dtype: str) -> int:

@@ -1,6 +1,6 @@
 """Reading the networks' depths and widths off a checkpoint's names and shapes.
 
-Each width is the one that most of its tensors agree on, and each count comes from the highest number in use. So one
+Each width is the one that most of its tensors agree on, and each count comes from the highest index in use. So one
 missing or misshapen tensor does not change the architecture, and the network reports it by name.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.errors import ModelError, NotRun
+from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.families import SD1, SD2, SDXL, Family
 from sdcli.models.networks.clip import HEAD_SIZE, ClipShape
 from sdcli.models.networks.layers import GROUPS
@@ -36,7 +36,7 @@ class Architecture:
     text: tuple[ClipShape, ...]  # one for each of the family's roles
 
 
-class Outline:
+class TensorTree:
     """Tensor names as a tree of numbered lists."""
 
     def __init__(self, tensors: Mapping[str, Stored], label: str) -> None:
@@ -63,8 +63,8 @@ class Outline:
 
 
 def read_unet(tensors: Mapping[str, Stored], label: str) -> tuple[Family, UnetShape]:
-    outline = Outline(tensors, label)
-    lengths = outline.lengths
+    tree = TensorTree(tensors, label)
+    lengths = tree.lengths
 
     def depths(level: str, blocks: int) -> tuple[int, ...]:
         found = [lengths[f"{level}.attentions.{index}.transformer_blocks"] for index in range(blocks)]
@@ -74,17 +74,17 @@ def read_unet(tensors: Mapping[str, Stored], label: str) -> tuple[Family, UnetSh
     blocks = [lengths[f"unet.down_blocks.{level}.resnets"] for level in levels]
     middle = depths("unet.mid_block", 1)[0]
     shape = UnetShape(
-        channels=tuple(outline.channels(f"unet.down_blocks.{level}", 64) for level in levels),
+        channels=tuple(tree.channels(f"unet.down_blocks.{level}", 64) for level in levels),
         down=tuple(depths(f"unet.down_blocks.{level}", blocks[level]) for level in levels),
         middle=(middle, 0) if middle else (0,) * lengths["unet.mid_block.resnets"],
         up=tuple(depths(f"unet.up_blocks.{level}", blocks[-1 - level] + 1) for level in levels),
-        context=outline.size((name for name in tensors if name.endswith(".attn2.to_k.weight")), axis=1),
-        vector=outline.size(["unet.add_embedding.linear_1.weight"], axis=1),
-        guidance=outline.size(["unet.time_embedding.cond_proj.weight"], axis=1),
-        inputs=outline.size(["unet.conv_in.weight"], axis=1),
+        context=tree.size((name for name in tensors if name.endswith(".attn2.to_k.weight")), axis=1),
+        vector=tree.size(["unet.add_embedding.linear_1.weight"], axis=1),
+        guidance=tree.size(["unet.time_embedding.cond_proj.weight"], axis=1),
+        inputs=tree.size(["unet.conv_in.weight"], axis=1),
     )
     if kind := _unsupported(shape):
-        raise NotRun(label, kind)
+        raise UnsupportedModel(label, kind)
     return SDXL if shape.vector or shape.context == 2048 else SD2 if shape.context == 1024 else SD1, shape
 
 
@@ -99,19 +99,19 @@ def _unsupported(shape: UnetShape) -> str | None:
 
 
 def read_vae(tensors: Mapping[str, Stored], label: str) -> VaeShape:
-    outline = Outline(tensors, label)
-    if outline.size(["vae.decoder.conv_in.weight"], axis=1) == 4 * LATENT_CHANNELS:
-        raise NotRun(label, "a 16-channel VAE, for SD3 or Flux")
+    tree = TensorTree(tensors, label)
+    if tree.size(["vae.decoder.conv_in.weight"], axis=1) == 4 * LATENT_CHANNELS:
+        raise UnsupportedModel(label, "a 16-channel VAE, for SD3 or Flux")
     levels = [f"vae.decoder.up_blocks.{level}" for level in reversed(range(LEVELS))]
-    blocks = max(outline.lengths[f"{level}.resnets"] for level in levels)
-    return VaeShape(tuple(map(outline.channels, levels)), blocks - 1)
+    blocks = max(tree.lengths[f"{level}.resnets"] for level in levels)
+    return VaeShape(tuple(map(tree.channels, levels)), blocks - 1)
 
 
 def read_clip(tensors: Mapping[str, Stored], name: str, label: str) -> ClipShape:
-    outline = Outline(tensors, label)
+    tree = TensorTree(tensors, label)
     norms = [f"{name}.encoder.layers.0.layer_norm{index}.{kind}" for index in (1, 2) for kind in ("weight", "bias")]
-    if not (width := outline.size(norms)):
+    if not (width := tree.size(norms)):
         raise ModelError(f"{label} lacks the tensor {norms[0]}")
     if width % HEAD_SIZE:
         raise ModelError(f"{label} has a text encoder {width} wide; sdcli needs a multiple of {HEAD_SIZE}")
-    return ClipShape(width, _CLIP_LAYERS.get(width) or outline.lengths[f"{name}.encoder.layers"])
+    return ClipShape(width, _CLIP_LAYERS.get(width) or tree.lengths[f"{name}.encoder.layers"])

@@ -1,4 +1,4 @@
-"""Settling a model's settings from what its files show. Each choice keeps its reason."""
+"""Detecting a model's prediction type, size and few-step defaults from its files, with the reason for each."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _PREDICTIONS: dict[str, Prediction] = {"epsilon": "eps", "eps": "eps", "v": "v",
 _STEPS = re.compile(r"(?i)(?<![v\d])([1-9]\d?)[-_ ]?step(?!s?[\d=])")  # "8step", but not a trainer's "v1-step00002000"
 
 
-def settle(
+def detect_settings(
     architecture: Architecture,
     sources: Sequence[Checkpoint],
     vae: Checkpoint,
@@ -41,7 +41,7 @@ def settle(
     """`sources` is the UNet's checkpoint, then the rest of the model's if that is another."""
     family, own = architecture.family, sources[0]
     settings = _few_step(architecture, own)
-    # A file that holds only a UNet has lost its markers, so the model's stand in. Published few-step UNets had none.
+    # A UNet-only file has lost its v_pred and ztsnr markers, so those of `-m` count. Turbo and Lightning never had any.
     if set(own.networks) - {"unet"} or _is_sdxl_turbo(own) or re.match(r" sd ?xl ?lightning ", _words(own)):
         sources = [own]
 
@@ -59,28 +59,28 @@ def settle(
         yield "eps", "nothing says otherwise"
 
     prediction, why = next(predictions())
-    settings = _because(settings, "prediction", why, prediction=prediction)
+    settings = _with_reason(settings, "prediction", why, prediction=prediction)
     schedule_sources = sources[:1] if next(_stated_predictions(own), None) else sources
     if why := next(filter(None, map(_zero_snr, schedule_sources)), ""):
-        usable = prediction != "eps"  # with no signal left, the noise says nothing of the picture
-        settings = _because(settings, "zero_snr", why if usable else f"eps cannot follow {why}", zero_snr=usable)
+        usable = prediction != "eps"  # at zero SNR, predicted noise says nothing about the picture
+        settings = _with_reason(settings, "zero_snr", why if usable else f"eps cannot follow {why}", zero_snr=usable)
 
     if "size" not in settings.reasons:
         usual = (768, "usual for SD 2.x with v") if (family, prediction) == (SD2, "v") else None
         stated = next(filter(None, map(_stated_size, sources[:1] if family is SD2 else sources)), None)
         size, why = stated or usual or (family.size, f"usual for {family.title}")
-        settings = _because(settings, "size", why, size=size)
+        settings = _with_reason(settings, "size", why, size=size)
 
     config = vae.configs.get("vae")  # those older than SDXL leave the scale out
     scale = config.get("scaling_factor", SD1.latent_scale) if config else _record(vae).get("latent_scale")
     if _RECORD_TYPES["latent_scale"](scale) and scale != family.latent_scale:
         why = f"the VAE's own: it may not be made for {family.title}"
-        settings = _because(settings, "latent_scale", why, latent_scale=scale)
+        settings = _with_reason(settings, "latent_scale", why, latent_scale=scale)
     return settings
 
 
 def record_of(settings: Settings) -> dict[str, str]:
-    """Metadata from which `settle` makes the same choices, whatever the file is called."""
+    """Metadata from which `detect_settings` makes the same choices, whatever the file is called."""
     record = {key: value for key, value in asdict(settings).items() if key in _RECORD_TYPES}
     metadata = {_VERSION_KEY: str(FORMAT_VERSION), _RECORD_KEY: json.dumps(record)}
     if settings.prediction != "x0":
@@ -102,7 +102,7 @@ def _record(checkpoint: Checkpoint) -> dict[str, Any]:
     raise ModelError(f"{checkpoint.label} is damaged: its {_RECORD_KEY} cannot be read")
 
 
-def _because(settings: Settings, key: str, reason: str, **changes: Any) -> Settings:
+def _with_reason(settings: Settings, key: str, reason: str, **changes: Any) -> Settings:
     return replace(settings, reasons={**settings.reasons, key: reason}, **changes)
 
 
@@ -165,7 +165,7 @@ def _words(checkpoint: Checkpoint) -> str:
 
 
 def _is_sd_turbo(checkpoint: Checkpoint) -> bool:
-    """Its single file alone in the family keeps the text encoder where SDXL's code puts it."""
+    """SD-Turbo is the only SD 2 checkpoint whose text encoder has SDXL's prefix."""
     by_names = "conditioner.embedders.0.model.ln_final.weight" in checkpoint.listed
     return by_names or bool(re.search(r" (?:sd)?turbo ", _words(checkpoint))) or _has_turbo_configuration(checkpoint)
 
@@ -185,30 +185,32 @@ def _has_turbo_configuration(checkpoint: Checkpoint) -> bool:
 
 
 def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:
-    """The family's settings, with those of a distilled model if it shows itself one. Most do so only by name."""
+    """The family's settings, or those of a distilled model. Most can be recognised only by their names."""
     family, words = architecture.family, _words(checkpoint)
     usual = Settings("eps", False, family.size, family.latent_scale)
     named = _STEPS.search(checkpoint.name)
 
-    def recipe(why: str, steps: int, cfg_scale: float, sampler: str, scheduler: str) -> Settings:
-        return _because(usual, "few_step", why, steps=steps, cfg_scale=cfg_scale, sampler=sampler, scheduler=scheduler)
+    def few_step(why: str, steps: int, cfg_scale: float, sampler: str, scheduler: str) -> Settings:
+        return _with_reason(
+            usual, "few_step", why, steps=steps, cfg_scale=cfg_scale, sampler=sampler, scheduler=scheduler
+        )
 
     if record := _record(checkpoint):
         recorded = (record[key] for key in ("steps", "cfg_scale", "sampler", "scheduler"))
-        return recipe(_RECORDED, *recorded) if record["steps"] else usual
+        return few_step(_RECORDED, *recorded) if record["steps"] else usual
     steps = int(named[1]) if named else 4
     if architecture.unet.guidance:
-        return recipe("LCM, by its guidance embedding", steps, 8, "lcm", "lcm")
+        return few_step("LCM, by its guidance embedding", steps, 8, "lcm", "lcm")
     if checkpoint.configs.get("scheduler", {}).get("_class_name") == "LCMScheduler":
-        return recipe("LCM, by its scheduler", steps, 1, "lcm", "lcm")
+        return few_step("LCM, by its scheduler", steps, 1, "lcm", "lcm")
     if family is SD2 and _is_sd_turbo(checkpoint):
-        return recipe("SD-Turbo", steps, 1, "euler_a", "simple")
+        return few_step("SD-Turbo", steps, 1, "euler_a", "simple")
     if family is SDXL and _is_sdxl_turbo(checkpoint):
-        turbo = recipe("SDXL-Turbo", steps, 1, "euler_a", "simple")
-        return _because(turbo, "size", "SDXL-Turbo", size=512)
+        turbo = few_step("SDXL-Turbo", steps, 1, "euler_a", "simple")
+        return _with_reason(turbo, "size", "SDXL-Turbo", size=512)
     if family is SDXL and " lightning " in words:
-        lightning = recipe("SDXL-Lightning, by its name", steps, 1, "euler", "simple")
+        lightning = few_step("SDXL-Lightning, by its name", steps, 1, "euler", "simple")
         return replace(lightning, prediction="x0") if steps == 1 else lightning
     if family is SDXL and " turbo " in words:
-        return recipe("a Turbo merge, by its name", steps if named else 6, 2, "euler_a", "simple")
-    return recipe("an LCM merge, by its name", steps, 1, "lcm", "lcm") if " lcm " in words else usual
+        return few_step("a Turbo merge, by its name", steps if named else 6, 2, "euler_a", "simple")
+    return few_step("an LCM merge, by its name", steps, 1, "lcm", "lcm") if " lcm " in words else usual

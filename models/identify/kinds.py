@@ -1,10 +1,10 @@
-"""Naming what a file is, and refusing what we would run wrongly."""
+"""Telling models, LoRAs and embeddings apart, and refusing the kinds that we would run wrongly."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from sdcli.models.errors import ModelError, NotRun
+from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.identify.checkpoint import Checkpoint
 
 PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
@@ -15,7 +15,7 @@ _LORA = re.compile(
     r"\blora_(?:down|up|A|B)\b|lora(?:_linear_layer)?\.(?:down|up)\.|\b(?:hada|lokr)_w1|\.diff(?:_b)?$", re.MULTILINE
 )
 _EMBEDDING = re.compile(r"^(?:string_to_param\..*|emb_params|clip_[lg])$", re.MULTILINE)
-_FOREIGN = {  # words in tensor names
+_UNSUPPORTED = {  # words in tensor names
     "a Flux model": ("double_blocks.", "single_transformer_blocks."),
     "an SD3 model": ("joint_blocks.", "pos_embed.proj."),
     "a ControlNet": ("\ninput_hint_block.", "\ncontrolnet_cond_embedding."),
@@ -24,7 +24,7 @@ _FOREIGN = {  # words in tensor names
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
 }
 _TRAINED_FOR = {"sd_v1": "sd1", "sd_v2": "sd2", "sdxl_base_v0-9": "sdxl", "sdxl_base_v1-0": "sdxl"}
-_FOREIGN_CLASSES = {  # by the start of the name
+_UNSUPPORTED_CLASSES = {  # by the start of the name
     "pipeline": {"Flux": "a Flux model", "StableDiffusion3": "an SD3 model"},
     "scheduler": {"EDM": "an EDM model", "FlowMatch": "a flow-matching model"},
 }
@@ -60,15 +60,15 @@ def trained_family(metadata: Mapping[str, str]) -> str | None:
     return _TRAINED_FOR.get(metadata.get("ss_base_model_version", "").removesuffix("_v"))
 
 
-def _foreign_kind(checkpoint: Checkpoint) -> str | None:
+def _unsupported_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n" + "\n".join(checkpoint.listed)
     if "control_model." in names and "unet" not in checkpoint.networks:
         return "a ControlNet"
     kinds = []
-    for config, starts in _FOREIGN_CLASSES.items():
+    for config, starts in _UNSUPPORTED_CLASSES.items():
         class_name = str(checkpoint.configs.get(config, {}).get("_class_name"))
         kinds += [kind for start, kind in starts.items() if class_name.startswith(start)]
-    kinds += [kind for kind, words in _FOREIGN.items() if any(word in names for word in words)]
+    kinds += [kind for kind, words in _UNSUPPORTED.items() if any(word in names for word in words)]
     return kinds[0] if kinds else None
 
 
@@ -78,11 +78,11 @@ def require(checkpoint: Checkpoint, network: str) -> None:
     if kind := adapter_kind(checkpoint):
         use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
         raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
-    if (kind := _foreign_kind(checkpoint)) == _TAESD and "unet" in checkpoint.networks:
+    if (kind := _unsupported_kind(checkpoint)) == _TAESD and "unet" in checkpoint.networks:
         if network == "vae":
             raise ModelError(f"{label} has {kind}, which sdcli does not run: give a full VAE to --vae")
     elif kind:
-        raise NotRun(label, kind)
+        raise UnsupportedModel(label, kind)
     if network not in (present := checkpoint.networks):
         if not present:
             raise ModelError(f"{label} has no {title}: it is not a Stable Diffusion model")

@@ -12,7 +12,7 @@ from itertools import count
 
 from sdcli.models.families import Family
 
-_PREFIXES = {  # the first that fits counts, and of one network's the most usual comes first
+_PREFIXES = {  # the first match wins; each network's usual prefix comes first
     "model.diffusion_model.": "unet", "diffusion_model.": "unet", "unet.": "unet",
     "first_stage_model.": "vae", "vae.": "vae",
     "conditioner.embedders.1.model.": "text2", "cond_stage_model.1.transformer.": "text2", "te.1.": "text2",
@@ -32,7 +32,7 @@ _JUNK = re.compile(r"(?:loss|model_ema)\..*|(?:.*\.)?(?:position_ids|logit_scale
 
 
 class Renaming:
-    """Replaces whole dotted words, in either direction. Where several map to one, the last is the way back."""
+    """Replaces whole dotted words, in either direction. Where several map to one, `reverse` gives the last."""
 
     def __init__(self, pairs: Mapping[str, str]) -> None:
         self.pairs = pairs
@@ -101,7 +101,7 @@ def canonical_names(names: Iterable[str]) -> dict[str, str]:
 def _networks(names: Iterable[str]) -> dict[str, dict[str, str]]:
     """Each network's names, and the same without their prefix.
 
-    Merging tools leave second copies of a network under other prefixes. The fullest copy counts, then the most usual.
+    Merging tools leave second copies of a network under other prefixes. The one with the most tensors wins.
     """
     copies: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name in names:

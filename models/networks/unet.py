@@ -83,11 +83,11 @@ def time_embedding(w: Scope, width: int, timestep: Tensor, vector: Tensor | None
     def mlp(w: Scope, x: Tensor) -> Tensor:
         return linear(w / "linear_2", silu(linear(w / "linear_1", x, 4 * width)), 4 * width)
 
-    waves = sinusoid(timestep, width)
+    embedded = sinusoid(timestep, width)
     if guidance:
-        waves += linear(w / "time_embedding.cond_proj", guidance, width, bias=False)
+        embedded += linear(w / "time_embedding.cond_proj", guidance, width, bias=False)
     label = mlp(w / "add_embedding", vector) if vector else None
-    time = mlp(w / "time_embedding", waves)
+    time = mlp(w / "time_embedding", embedded)
     return label + time if label else time
 
 

@@ -12,7 +12,7 @@ from sdcli.models.networks.unet import LATENT_CHANNELS
 
 LEVELS = 4
 ZOOM = 2 ** (LEVELS - 1)  # pixels along one side of a latent cell
-SHRINK = 1 / 64
+ACTIVATION_SCALE = 1 / 64
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,29 @@ class VaeShape:
 def decoder(w: Scope, shape: VaeShape, latent: Tensor, latent_scale: float) -> Tensor:
     x = conv1x1((w / "post_quant_conv").scaled(1 / latent_scale, 1), latent, LATENT_CHANNELS)
     w /= "decoder"
-    x = middle(w / "mid_block", conv(shrinking(w / "conv_in"), x, shape.channels[-1]))
+    x = middle(w / "mid_block", conv(scale_down(w / "conv_in"), x, shape.channels[-1]))
     for number, channels in enumerate(reversed(shape.channels)):
         level = w / f"up_blocks.{number}"
         for index in range(shape.blocks + 1):
             x = res_block(level / f"resnets.{index}", x, channels)
         if number < LEVELS - 1:
             x = upsample(x, 2 * x.shape.height, 2 * x.shape.width)
-            x = conv(shrunk(level / "upsamplers.0.conv"), x, channels)
+            x = conv(stay_scaled(level / "upsamplers.0.conv"), x, channels)
     return conv(w / "conv_out", silu(norm(w / "conv_norm_out", x)), 3)
 
 
 def encoder(root: Scope, shape: VaeShape, picture: Tensor) -> Tensor:
     """The mean of the unscaled latent, then the logarithm of its variance."""
     w = root / "encoder"
-    x = conv(shrinking(w / "conv_in"), picture, shape.channels[0])
+    x = conv(scale_down(w / "conv_in"), picture, shape.channels[0])
     for number, channels in enumerate(shape.channels):
         level = w / f"down_blocks.{number}"
         for index in range(shape.blocks):
             x = res_block(level / f"resnets.{index}", x, channels)
         if number < LEVELS - 1:
-            x = conv(shrunk(level / "downsamplers.0.conv"), x, channels, stride=2, padding=Padding(bottom=1, right=1))
+            x = conv(
+                stay_scaled(level / "downsamplers.0.conv"), x, channels, stride=2, padding=Padding(bottom=1, right=1)
+            )
     x = middle(w / "mid_block", x)
     x = conv(w / "conv_out", silu(norm(w / "conv_norm_out", x)), 2 * LATENT_CHANNELS)
     return conv1x1(root / "quant_conv", x, x.channels)
@@ -57,26 +59,26 @@ def middle(w: Scope, x: Tensor) -> Tensor:
 
 
 def res_block(w: Scope, x: Tensor, channels: int) -> Tensor:
-    h = conv(shrinking(w / "conv1"), silu(norm(w / "norm1", x)), channels)
-    h = conv(shrinking(w / "conv2"), silu(norm(w / "norm2", h)), channels)
-    return h + (x if x.channels == channels else conv1x1(shrunk(w / "conv_shortcut"), x, channels))
+    h = conv(scale_down(w / "conv1"), silu(norm(w / "norm1", x)), channels)
+    h = conv(scale_down(w / "conv2"), silu(norm(w / "norm2", h)), channels)
+    return h + (x if x.channels == channels else conv1x1(stay_scaled(w / "conv_shortcut"), x, channels))
 
 
 def attention_block(w: Scope, x: Tensor) -> Tensor:
     h = norm(w / "group_norm", x)
     q, k, v = (linear(w / name, h, x.channels) for name in ("to_q", "to_k", "to_v"))
-    return linear(shrinking(w / "to_out.0"), attention(q, k, v, heads=1), x.channels) + x
+    return linear(scale_down(w / "to_out.0"), attention(q, k, v, heads=1), x.channels) + x
 
 
 def norm(w: Scope, x: Tensor) -> Tensor:
-    return group_norm(w, x, eps=1e-6 * SHRINK**2)
+    return group_norm(w, x, eps=1e-6 * ACTIVATION_SCALE**2)
 
 
-def shrinking(w: Scope) -> Scope:
-    """For a layer that takes true values and gives shrunk ones."""
-    return w.scaled(SHRINK, SHRINK)
+def scale_down(w: Scope) -> Scope:
+    """For a layer that takes true activations and gives scaled ones."""
+    return w.scaled(ACTIVATION_SCALE, ACTIVATION_SCALE)
 
 
-def shrunk(w: Scope) -> Scope:
-    """For a layer that takes and gives shrunk values."""
-    return w.scaled(1, SHRINK)
+def stay_scaled(w: Scope) -> Scope:
+    """For a layer that takes and gives scaled activations."""
+    return w.scaled(1, ACTIVATION_SCALE)

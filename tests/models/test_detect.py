@@ -11,7 +11,7 @@ from sdcli.kernels.weights import Stored
 from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.identify.checkpoint import Checkpoint
-from sdcli.models.identify.detect import record_of, settle
+from sdcli.models.identify.detect import detect_settings, record_of
 from sdcli.models.load import load_model
 from sdcli.models.probe import probe_prediction
 from tests.models.support import save, save_folder, single_file_arrays
@@ -29,7 +29,9 @@ def checkpoint(folder, name="model", markers=(), yaml=None, **fields):
 
 
 def settled(family, *sources, override=None, probed=None):
-    return settle(ARCHITECTURES[family], sources, sources[-1], override, lambda: probed or pytest.fail("it was probed"))
+    return detect_settings(
+        ARCHITECTURES[family], sources, sources[-1], override, lambda: probed or pytest.fail("it was probed")
+    )
 
 
 PREDICTIONS = {

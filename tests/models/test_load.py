@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.containers.quantize import retyped
+from sdcli.models.containers.quantize import with_format
 from sdcli.models.errors import ModelError
 from sdcli.models.load import load_model
 from tests.models.support import (
@@ -129,7 +129,7 @@ def test_q8_0_is_the_library_s_to_the_bit():
     rows = np.concatenate([ties, spread, np.zeros((1, 32), np.float32)])
     for values in (rows, rows.astype(np.float16)):
         expected = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
-        np.testing.assert_array_equal(retyped(Stored.of("x", values), "Q8_0").read(), expected.reshape(-1))
+        np.testing.assert_array_equal(with_format(Stored.of("x", values), "Q8_0").read(), expected.reshape(-1))
 
 
 @pytest.mark.parametrize(
