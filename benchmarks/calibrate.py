@@ -10,6 +10,7 @@ logs the time at which its turn came. Round k gives every layer its k-th choice 
 import argparse
 import pickle
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -44,16 +45,18 @@ def open_logging(arch: str | None) -> tuple[Any, Any]:
     from sdcli.kernels.cuda.runtime.executor import CudaBackend
 
     class Logging(Driver):
-        compiler_flags = (f"-DLOG_TIMES={LOG_ENTRIES}",)
-        log = np.zeros(1, np.uint64)  # its address
+        def __init__(self) -> None:
+            super().__init__(open_context(0), arch)
+            self.compiler = replace(self.compiler, flags=(f"-DLOG_TIMES={LOG_ENTRIES}",))
+            self.log = self.allocate(8 * (LOG_ENTRIES + 1))
 
         def prepare(self, kernel: Kernel) -> None:
             super().prepare(kernel)
             _, variable, _ = cu.cuModuleGetGlobal(checked(cu.cuFuncGetModule(self.functions[kernel])), b"time_log")
-            self.copy(int(variable), self.log.ctypes.data, 8)
+            address = np.array([self.log.ptr], np.uint64)
+            self.copy(int(variable), address.ctypes.data, 8)
 
-    driver = Logging(open_context(0), arch)
-    driver.log[0] = driver.allocate(8 * (LOG_ENTRIES + 1))
+    driver = Logging()
     return driver, CudaBackend(driver)
 
 
@@ -64,9 +67,9 @@ def launch_times(driver: Any, backend: Any, graph: Graph, plan: JobPlan) -> np.n
     program = backend.load(plan).programs["net"]
     for replay in range(2 * REPLAYS):
         if replay == REPLAYS:  # the clock has settled
-            driver.copy(int(driver.log[0]), log.ctypes.data, 8)
+            driver.copy(driver.log.ptr, log.ctypes.data, 8)
         program(**inputs)
-    driver.copy(log.ctypes.data, int(driver.log[0]), log.nbytes)
+    driver.copy(log.ctypes.data, driver.log.ptr, log.nbytes)
     driver.synchronize()
     times = np.sort(log[1 : 1 + REPLAYS * len(plan.stages["net"].launches)])
     return np.median(np.diff(times, append=times[-1]).reshape(REPLAYS, -1), axis=0) / 1e3

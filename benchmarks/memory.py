@@ -52,7 +52,7 @@ def copy_rates() -> str:
     driver = Driver(open_context(0), None)
     target, card, host = (driver.allocate(GIB, on_host) for on_host in (False, False, True))
     within, across = (
-        min(driver.milliseconds(partial(driver.copy, target, source, GIB)) for _ in range(5)) / 1000
+        min(driver.milliseconds(partial(driver.copy, target.ptr, source.ptr, GIB)) for _ in range(5)) / 1000
         for source in (card, host)
     )
     return f"{driver.card.name}: a copy reads and writes {2 / within:,.0f} GiB/s; the bus moves {1 / across:.1f} GiB/s."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from sdcli.kernels.errors import DeviceError
@@ -19,15 +20,17 @@ def open_cpu() -> Backend:
 def open_cuda(index: int = 0, arch: str | None = None, max_bytes: int | None = None) -> Backend:
     """Raises DeviceError, with the cause and the remedy, if that GPU cannot be used. Any thread may call this."""
     try:
-        from sdcli.kernels.cuda.runtime.context import open_context
+        from sdcli.kernels.cuda.runtime.context import driver_version, open_context
+
+        driver_version()  # with no driver, fail before the slow import
+        with ThreadPoolExecutor(1) as pool:
+            context = pool.submit(open_context, index)  # CuPy is imported meanwhile
+            from sdcli.kernels.cuda.runtime.driver import Driver
+            from sdcli.kernels.cuda.runtime.executor import CudaBackend
     except ModuleNotFoundError as error:
         remedy = "install sdcli with its cuda12 or cuda13 extra, whichever `nvidia-smi` shows"
-        raise DeviceError(f"NVIDIA's CUDA packages are missing: {remedy}") from error
-    context = open_context(index)
-    from sdcli.kernels.cuda.runtime.driver import Driver
-    from sdcli.kernels.cuda.runtime.executor import CudaBackend
-
-    return CudaBackend(Driver(context, arch), max_bytes)
+        raise DeviceError(f"the package {error.name} is missing: {remedy}") from error
+    return CudaBackend(Driver(context.result(), arch), max_bytes)
 
 
 def offline_planner(arch: str, max_bytes: int | None = None) -> Planner:

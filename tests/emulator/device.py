@@ -6,8 +6,10 @@ import platform
 import struct
 import subprocess
 import time
+import weakref
 from dataclasses import replace
 from functools import cache
+from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,6 +26,7 @@ FLAGS = ["-std=c++20", "-O1", "-march=native", "-fopenmp-simd", "-fPIC", "-share
 GUARD = 256  # bytes on both sides of an allocation
 
 ENTRY = """
+#define SDCLI_ARCH {arch}
 #include <fibers.h>
 #include "{file}"
 using Argument = decltype(emulator::argument_of({name}));
@@ -59,18 +62,37 @@ def _fibers():
 
 
 @cache
-def _library(kernel):
-    library = _build(ENTRY.format(file=kernel.file, name=kernel.name))
+def _library(kernel, arch):
+    """Kernels that are the same for every card are built once."""
+    arch = arch if kernel.file.startswith(("product", "attention")) else 75
+    library = _build(ENTRY.format(file=kernel.file, name=kernel.name, arch=arch))
     library.launch.restype = ctypes.c_char_p
     assert 0 <= library.argument_bytes() - ctypes.sizeof(layout(kernel.argument)) < 64
     return library
+
+
+class Allocation:
+    """Between guards, and NaN in every format."""
+
+    def __init__(self, size, on_host):
+        self.size, self.on_host = size, on_host
+        memory = np.full(size + 3 * GUARD, 0xFF, np.uint8)
+        start = GUARD + -memory.ctypes.data % GUARD
+        self.ptr, self._guards = memory.ctypes.data + start, (memory[:start], memory[start + size :])
+
+    @property
+    def __array_interface__(self):
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (self.ptr, False)}
+
+    def check_guards(self):
+        assert all((guard == 0xFF).all() for guard in self._guards), "a stray write"
 
 
 class Emulator:
     def __init__(self, arch, multiprocessors=4):
         """Few multiprocessors make small cases take several waves, and large tiles."""
         self.card = replace(typical_card(arch), name=f"emulated {arch}", multiprocessors=multiprocessors)
-        self.allocations = {}
+        self.allocations = weakref.WeakSet()
         self.peak_bytes = 0
         self._recording = None
         _fibers()
@@ -81,16 +103,23 @@ class Emulator:
     def free_bytes(self):
         return 8 * GIB
 
-    def allocate(self, nbytes, on_host=False):
-        memory = np.full(nbytes + 3 * GUARD, 0xFF, np.uint8)  # NaN in every format
-        start = GUARD + -memory.ctypes.data % GUARD
-        self.allocations[memory.ctypes.data + start] = (memory, start, nbytes, on_host)
-        self.peak_bytes = max(self.peak_bytes, sum(size for *_, size, host in self.allocations.values() if not host))
-        return memory.ctypes.data + start
+    def held_bytes(self, on_host=False):
+        return sum(allocation.size for allocation in self.allocations if allocation.on_host == on_host)
 
-    def free(self, address, on_host=False):
-        self.synchronize()
-        assert self.allocations.pop(address)[3] == on_host
+    def allocate(self, nbytes, on_host=False):
+        self.allocations.add(allocation := Allocation(nbytes, on_host))
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes())
+        return allocation
+
+    def empty(self, shape):
+        return np.asarray(self.allocate(4 * prod(shape))).view(np.float32).reshape(shape)
+
+    def address_of(self, array):
+        assert array.flags.c_contiguous
+        return array.ctypes.data
+
+    def free_idle_arrays(self):
+        pass
 
     def _do(self, action):
         action() if self._recording is None else self._recording.append(action)
@@ -98,13 +127,13 @@ class Emulator:
     def copy(self, target, source, nbytes):
         self._do(lambda: ctypes.memmove(target, source, nbytes))
 
-    def copy_aside(self, target, source, nbytes):
+    def prefetch(self, target, source, nbytes):
         """Spoils its target at once and lands as late as it may, to expose a wrong lifetime at either end."""
         self._do(lambda: ctypes.memset(target, 0xFF, nbytes))
         return lambda: self.copy(target, source, nbytes)
 
     def prepare(self, kernel):
-        _library(kernel)
+        _library(kernel, self.card.arch)
 
     def encode_map(self, tensor_map, address):
         _, sizes, strides, box, steps = tensor_map
@@ -116,7 +145,9 @@ class Emulator:
 
         def run():
             grid = (*launch.grid, 1, 1)[:3]
-            failure = _library(launch.kernel).launch(*grid, launch.threads, launch.shared_bytes, argument)
+            failure = _library(launch.kernel, self.card.arch).launch(
+                *grid, launch.threads, launch.shared_bytes, argument
+            )
             assert failure is None, f"{launch.kernel.name}: {failure.decode()}"
 
         self._do(run)
@@ -137,12 +168,12 @@ class Emulator:
         work()
         return 1e3 * (time.perf_counter() - start)
 
-    def mark(self):
+    def record_event(self):
         return lambda: None
 
     def synchronize(self):
-        for memory, start, nbytes, _ in self.allocations.values():
-            assert (memory[:start] == 0xFF).all() and (memory[start + nbytes :] == 0xFF).all(), "a stray write"
+        for allocation in self.allocations:
+            allocation.check_guards()
 
 
 def emulate(arch, max_bytes=None):

@@ -8,7 +8,7 @@ from sdcli.kernels.errors import DeviceError
 from tests.emulator.device import emulate
 
 EMULATED = ["emulated-sm_75", "emulated-sm_90"]
-GPUS = ["gpu", "gpu-sm_86", "gpu-sm_75"]  # a newer card runs an older one's kernels through the driver's compiler
+GPUS = ["gpu", "gpu-sm_86", "gpu-sm_75"]  # a newer card can run an older one's kernels
 
 
 def pytest_configure(config):

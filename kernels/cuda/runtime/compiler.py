@@ -1,6 +1,8 @@
 """Builds kernels with NVRTC, and keeps the binaries on disk."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,11 +17,7 @@ FLAGS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 
 class Binary(NamedTuple):
     symbol: bytes
-    image: bytes  # machine code, or PTX for the driver to finish
-
-
-def target_of(arch: int, native: bool = True) -> str:
-    return "sm_90a" if arch == 90 else f"sm_{arch}" if native else f"compute_{arch}"
+    image: bytes  # a cubin
 
 
 def wgmma_header() -> str:
@@ -67,34 +65,44 @@ def _fingerprint() -> bytes:
     return hashlib.sha256(repr(compiler_version()).encode() + b"".join(_files().values())).digest()
 
 
-def compile_kernel(kernel: Kernel, target: str, *flags: str) -> tuple[Binary, str]:
-    """Also gives the log, with the registers and spills."""
-    files = _files()
-    headers = {name.encode(): text for name, text in files.items() if name.endswith(".cuh")}
-    created = nvrtc.nvrtcCreateProgram(
-        files[kernel.file], kernel.file.encode(), len(headers), [*headers.values()], [*headers]
-    )
-    program, expression = _checked(created), kernel.name.encode()
+@dataclass(frozen=True)
+class Compiler:
+    """It always gives machine code: a driver cannot finish the PTX of an NVRTC newer than itself."""
 
-    def read(what: str) -> bytes:
-        data = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
-        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, data))
-        return bytes(data)
+    arch: int  # whose paths the sources take, by the macro SDCLI_ARCH
+    machine: int = 0  # the card that runs them, if that is another
+    flags: tuple[str, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)  # by file name, in place of ours or besides them
 
-    try:
-        _checked(nvrtc.nvrtcAddNameExpression(program, expression))
-        options = [flag.encode() for flag in (f"-arch={target}", *FLAGS, *flags)]
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if failed:
-            raise DeviceError(f"{kernel.name} does not build for {target}: {log.strip()}")
-        symbol = _checked(nvrtc.nvrtcGetLoweredName(program, expression))
-        return Binary(symbol, read("PTX" if target.startswith("compute") else "CUBIN")), log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    @property
+    def options(self) -> list[str]:
+        target = "sm_90a" if self.arch == 90 else f"sm_{self.machine or self.arch}"
+        return [f"-arch={target}", f"-DSDCLI_ARCH={self.arch}", *FLAGS, *self.flags]
 
+    def binary_of(self, kernel: Kernel) -> Binary:
+        key = (_fingerprint(), kernel.name, self.options, self.headers)
+        return Binary(*cached("kernels", key, lambda: b"\0".join(self.compile(kernel)[0])).split(b"\0", 1))
 
-def binary_of(kernel: Kernel, target: str, *flags: str) -> Binary:
-    key = (_fingerprint(), kernel.name, target, FLAGS, flags)
-    stored = cached("kernels", key, lambda: b"\0".join(compile_kernel(kernel, target, *flags)[0]))
-    return Binary(*stored.split(b"\0", 1))
+    def compile(self, kernel: Kernel) -> tuple[Binary, str]:
+        """Also gives the log, with the registers and spills."""
+        files = _files() | {name: text.encode() for name, text in self.headers.items()}
+        headers = {name.encode(): text for name, text in files.items() if name.endswith(".cuh")}
+        created = nvrtc.nvrtcCreateProgram(
+            files[kernel.file], kernel.file.encode(), len(headers), [*headers.values()], [*headers]
+        )
+        program, expression = _checked(created), kernel.name.encode()
+
+        def read(what: str) -> bytes:
+            data = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+            _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, data))
+            return bytes(data)
+
+        try:
+            _checked(nvrtc.nvrtcAddNameExpression(program, expression))
+            (failed,) = nvrtc.nvrtcCompileProgram(program, len(self.options), [*map(str.encode, self.options)])
+            log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if failed:
+                raise DeviceError(f"{kernel.name} does not build for sm_{self.arch}: {log.strip()}")
+            return Binary(_checked(nvrtc.nvrtcGetLoweredName(program, expression)), read("CUBIN")), log
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)

@@ -1,84 +1,111 @@
-"""A real GPU, through NVIDIA's driver."""
+"""A real GPU. CuPy has its memory, streams and graphs; cuda-bindings loads and launches the kernels."""
 
 import ctypes
-import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from math import prod
 from typing import Any
 
+import cupy
+from cupy.cuda import Event, runtime
+
 from cuda.bindings import driver as cu
+from sdcli.kernels.backend import Array
 from sdcli.kernels.cuda.plan.card import MIB, Card, tensor_rate
 from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap
-from sdcli.kernels.cuda.runtime.compiler import binary_of, compiler_version, target_of
-from sdcli.kernels.cuda.runtime.context import Context, checked
-from sdcli.kernels.cuda.runtime.gpu import Action
+from sdcli.kernels.cuda.runtime.compiler import Compiler, compiler_version
+from sdcli.kernels.cuda.runtime.context import checked, driver_version, failure
+from sdcli.kernels.cuda.runtime.gpu import Action, Allocation
 from sdcli.kernels.errors import DeviceError, MemoryShortage
 
 OLDEST_ARCH = 75
 
 
-class Driver:
-    compiler_flags: tuple[str, ...] = ()
+@contextmanager
+def _our_errors() -> Iterator[None]:
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        raise failure(str(error), error.status) from error
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise failure(str(error), cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY) from error
 
-    def __init__(self, context: Context, arch: str | None) -> None:
-        self._context, self._driver_version = context.handle, checked(cu.cuDriverGetVersion())
-        native = _describe(context.device)
+
+class Driver:
+    """A subclass may replace `card` and `compiler` before its first kernel is prepared."""
+
+    @_our_errors()
+    def __init__(self, index: int, arch: str | None) -> None:
+        native, self._driver_version = _describe(index), driver_version()
         if native.arch < OLDEST_ARCH:
             raise DeviceError(f"{native.name} is sm_{native.arch}, and the kernels need sm_{OLDEST_ARCH} or later")
-        self.card = native.limited_to(arch) if arch else native
-        self._target = target_of(self.card.arch, native=self.card.arch == native.arch)
         if compiler_version()[0] > (major := self._driver_version // 1000):
             raise DeviceError(f"the driver is for CUDA {major}: update it, or install sdcli with its cuda12 extra")
-
-        self.enter()
-        self._stream, self._side_stream = (
-            checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
-        )
+        self.card = native.limited_to(arch) if arch else native
+        self.compiler = Compiler(self.card.arch, native.arch)
         self.functions: dict[Kernel, Any] = {}
+
+        self._gpu = cupy.cuda.Device(index).use()
+        self._stream, self._prefetch_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        # One pool for each size: a shared one would cut small arrays out of large ones, and outgrow the plan.
+        self._pools = defaultdict[int, Any](cupy.cuda.MemoryPool)
         self._early = cu.CUlaunchAttribute()
         self._early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._early.value.programmaticStreamSerializationAllowed = 1
 
+    @_our_errors()
     def enter(self) -> None:
-        checked(cu.cuCtxSetCurrent(self._context))
+        self._gpu.use()
 
+    @_our_errors()
     def free_bytes(self) -> int:
-        result = cu.cuMemGetInfo()
-        checked(result)
-        return int(result[1])
+        return int(runtime.memGetInfo()[0])
 
-    def allocate(self, nbytes: int, on_host: bool = False) -> int:
-        result = cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP) if on_host else cu.cuMemAlloc(nbytes)
-        if on_host and result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryShortage(
-                f"the host cannot pin {nbytes / MIB:.0f} MiB: close other programs, or raise --max-vram"
-            )
-        return int(checked(result))
+    @_our_errors()
+    def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
+        """Not from CuPy's pools, which keep what is freed and round pinned memory up to a power of two."""
+        memory: Allocation = _pinned(nbytes) if on_host else cupy.cuda.Memory(nbytes)
+        return memory
 
-    def free(self, address: int, on_host: bool = False) -> None:
-        checked(cu.cuCtxPushCurrent(self._context))  # the garbage collector may call this amid another GPU's work
-        try:
-            self.synchronize()
-            checked(cu.cuMemFreeHost(address) if on_host else cu.cuMemFree(address))
-        finally:
-            cu.cuCtxPopCurrent()
+    @_our_errors()
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        nbytes = 4 * prod(shape)
+        array: Array = cupy.ndarray(shape, cupy.float32, self._pools[nbytes].malloc(nbytes))
+        return array
 
+    def address_of(self, array: Array) -> int:
+        if not (isinstance(array, cupy.ndarray) and array.flags.c_contiguous and array.device == self._gpu):
+            raise ValueError("that is no contiguous array of this GPU")
+        return int(array.data.ptr)
+
+    @_our_errors()
+    def free_idle_arrays(self) -> None:
+        with self._gpu:  # the garbage collector may call this amid another GPU's work
+            while self._pools:  # an array that outlives its pool frees its own memory
+                self._pools.popitem()[1].free_all_blocks()
+
+    @_our_errors()
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        checked(cu.cuMemcpyAsync(target, source, nbytes, self._stream))
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._stream.ptr)
 
-    def copy_aside(self, target: int, source: int, nbytes: int) -> Action:
-        before = Event(self._stream)
-        checked(cu.cuStreamWaitEvent(self._side_stream, before.handle, 0))
-        checked(cu.cuMemcpyAsync(target, source, nbytes, self._side_stream))
-        done = Event(self._side_stream)
-        return lambda: checked(cu.cuStreamWaitEvent(self._stream, done.handle, 0))
+    @_our_errors()
+    def prefetch(self, target: int, source: int, nbytes: int) -> Action:
+        self._prefetch_stream.wait_event(self._stream.record(Event(disable_timing=True)))
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._prefetch_stream.ptr)
+        arrived = self._prefetch_stream.record(Event(disable_timing=True))
+        return _our_errors()(lambda: self._stream.wait_event(arrived))
 
     def prepare(self, kernel: Kernel) -> None:
-        binary = binary_of(kernel, self._target, *self.compiler_flags)
+        """Any launch of it may take all the shared memory of the real card."""
+        binary = self.compiler.binary_of(kernel)
         self.enter()
         module = checked(cu.cuModuleLoadData(binary.image))
         function = checked(cu.cuModuleGetFunction(module, binary.symbol))
         kinds = cu.CUfunction_attribute
         static = checked(cu.cuFuncGetAttribute(kinds.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-        dynamic = self.card.shared_bytes - static
+        dynamic = _attribute(self._gpu.id, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
         checked(cu.cuFuncSetAttribute(function, kinds.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
         self.functions[kernel] = function
 
@@ -109,63 +136,57 @@ class Driver:
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream.ptr
         if early and self.card.launches_early and self._driver_version >= 12030:  # older ones cannot capture it
             config.attrs, config.numAttrs = [self._early], 1
         pointers = (ctypes.c_char_p * 1)(argument)
         checked(cu.cuLaunchKernelEx(config, self.functions[launch.kernel], ctypes.addressof(pointers), 0))
 
+    @_our_errors()
     def capture(self, work: Action) -> Action:
-        checked(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        self._stream.begin_capture()
         try:
             work()
         finally:
-            ended = cu.cuStreamEndCapture(self._stream)
-        graph = checked(ended)
-        executable = checked(cu.cuGraphInstantiate(graph, 0))
-        checked(cu.cuGraphDestroy(graph))
-        checked(cu.cuGraphUpload(executable, self._stream))
-        stream = self._stream
+            graph = self._stream.end_capture()
+        graph.upload(self._stream)
+        return _our_errors()(lambda: graph.launch(self._stream))
 
-        def replay() -> None:
-            checked(cu.cuGraphLaunch(executable, stream))
-
-        weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
-        return replay
-
+    @_our_errors()
     def milliseconds(self, work: Action) -> float:
-        start = Event(self._stream, timed=True)
+        start = self._stream.record()
         work()
-        end = Event(self._stream, timed=True)
-        end.wait()
-        return float(checked(cu.cuEventElapsedTime(start.handle, end.handle)))
+        end = self._stream.record()
+        end.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end))
 
-    def mark(self) -> Action:
-        return Event(self._stream).wait
+    @_our_errors()
+    def record_event(self) -> Action:
+        event = self._stream.record(Event(disable_timing=True))
+        return _our_errors()(lambda: event.synchronize())
 
+    @_our_errors()
     def synchronize(self) -> None:
-        checked(cu.cuStreamSynchronize(self._stream))
+        self._stream.synchronize()
 
 
-class Event:
-    """A point in a stream."""
-
-    def __init__(self, stream: Any, timed: bool = False) -> None:
-        self.handle = checked(cu.cuEventCreate(0 if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        weakref.finalize(self, cu.cuEventDestroy, self.handle).atexit = False
-        checked(cu.cuEventRecord(self.handle, stream))
-
-    def wait(self) -> None:
-        checked(cu.cuEventSynchronize(self.handle))
+def _pinned(nbytes: int) -> Any:
+    try:
+        return cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocMapped)
+    except runtime.CUDARuntimeError as error:
+        if error.status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise
+        raise MemoryShortage(f"the host cannot pin {nbytes / MIB:.0f} MiB: close other programs") from error
 
 
-def _describe(device: Any) -> Card:
-    def attribute(name: str) -> int:
-        return int(
-            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-        )
+def _attribute(index: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cu.cuDeviceGetAttribute(attribute, checked(cu.cuDeviceGet(index)))))
 
-    name = checked(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
+
+def _describe(index: int) -> Card:
+    attribute = partial(_attribute, index)
+    name = checked(cu.cuDeviceGetName(256, checked(cu.cuDeviceGet(index)))).split(b"\0")[0].decode()
     arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     bytes_per_us = 2 * attribute("MEMORY_CLOCK_RATE") / 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     mhz, l2_bytes = attribute("CLOCK_RATE") // 1000, attribute("L2_CACHE_SIZE")

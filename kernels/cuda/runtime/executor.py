@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import lru_cache, partial
+from math import prod
 
 import numpy as np
 import psutil
@@ -17,11 +18,10 @@ from sdcli.kernels.cuda.plan.fit import JobPlan, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.cuda.plan.stage import ANY_SIZE, FusedGraph, StagePlan
 from sdcli.kernels.cuda.runtime.gpu import Gpu
-from sdcli.kernels.cuda.runtime.install import install, kernels_to_install
-from sdcli.kernels.cuda.runtime.memory import DeviceArray, DeviceMemory, lay_out
+from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
-from sdcli.kernels.errors import DeviceError
+from sdcli.kernels.cuda.runtime.weights import load_weights, packing_kernels
 from sdcli.kernels.weights import Floats
 
 MARGIN = 320 * MIB  # of the free memory, for kernels, captured launches and the desktop
@@ -59,7 +59,7 @@ class CudaBackend(CudaPlanner):
         stages, start = plan.stages.values(), time.perf_counter()
         new = [stage for stage in stages if (stage, plan.swaps_weights) not in self._programs]
         kernels = {launch.kernel for stage in new for launch in (*stage.hoisted, *stage.launches)}
-        self._prepare(kernels | kernels_to_install(r for stage in new for r in stage.layouts), progress)
+        self._prepare(kernels | packing_kernels(r for stage in new for r in stage.layouts), progress)
         compile_s = time.perf_counter() - start
 
         memory = self._memory
@@ -67,8 +67,8 @@ class CudaBackend(CudaPlanner):
             memory.make_room(plan, self.budget - plan.memory.peak)
             for slabs, wanted in ((memory.weights, plan.resident), (memory.host_weights, plan.streamed)):
                 if missing := slabs.add(wanted):
-                    memory.occupant = None
-                    install(self._device, {r: slabs.addresses[r] for r in missing}, memory.arena.address, progress)
+                    memory.arena_owner = None
+                    load_weights(self._device, missing, memory.arena.ptr, progress)
         except BaseException:
             memory.release()  # a half-written slab must not pass for a loaded one
             raise
@@ -103,27 +103,27 @@ class CudaBackend(CudaPlanner):
         return program
 
     def _bind(self, plan: StagePlan, swaps_weights: bool) -> CudaProgram:
-        base, move_in, weights = self._memory.arena.address, None, self._memory.weights.addresses
+        base, reload_weights, weights = self._memory.arena.ptr, None, self._memory.weights.addresses
         if swaps_weights:
             weights = lay_out(plan.resident, base)
             base += total_bytes(plan.resident)
-            move_in = partial(install, self._device, weights, base) if weights else None
+            reload_weights = partial(load_weights, self._device, weights, base) if weights else None
         addresses: dict[Block, int] = {layout: weights[layout] for layout in plan.resident}
         addresses |= {layout: self._memory.host_weights.addresses[layout] for layout in plan.streamed}
         addresses |= {block: base + offset for block, offset in plan.offsets.items()}
-        addresses |= {block: self._memory.host_arena.address + offset for block, offset in plan.host_offsets.items()}
-        return CudaProgram(self._memory, plan, addresses, move_in)
+        addresses |= {block: self._memory.host_arena.ptr + offset for block, offset in plan.host_offsets.items()}
+        return CudaProgram(self._memory, plan, addresses, reload_weights)
 
     def upload(self, values: Floats) -> Array:
         self._device.enter()
-        values, array = np.ascontiguousarray(values, np.float32), self._memory.pool.array(values.shape)
-        self._device.copy(array.address, values.ctypes.data, array.nbytes)
+        values, array = np.ascontiguousarray(values, np.float32), self._device.empty(values.shape)
+        self._device.copy(self._device.address_of(array), values.ctypes.data, values.nbytes)
         return array
 
     def download(self, array: Array) -> Floats:
         self._device.enter()
         values = np.empty(array.shape, np.float32)
-        self._device.copy(values.ctypes.data, _address(array), values.nbytes)
+        self._device.copy(values.ctypes.data, self._device.address_of(array), values.nbytes)
         self._device.synchronize()
         return values
 
@@ -134,23 +134,17 @@ class CudaBackend(CudaPlanner):
         shape = terms[0][1].shape
         if any(not isinstance(x, int | float) and x.shape != shape for term in terms for x in term):
             raise ValueError("a weighted sum needs arrays of one shape")
-        out = self._memory.pool.array(shape)
+        out, address_of = self._device.empty(shape), self._device.address_of
         fields: dict[str, object] = dict(
-            terms=[_address(array) for _, array in terms],
-            masks=[0 if isinstance(weight, int | float) else _address(weight) for weight, _ in terms],
+            terms=[address_of(array) for _, array in terms],
+            masks=[0 if isinstance(weight, int | float) else address_of(weight) for weight, _ in terms],
             weights=[weight if isinstance(weight, int | float) else 0 for weight, _ in terms],
-            out=out.address, count=len(terms), size=out.nbytes // 4,
+            out=address_of(out), count=len(terms), size=prod(shape),
         )  # fmt: skip
-        launch = Launch(WEIGHTED_SUM, (ceil_div(out.nbytes // 4, THREADS),), THREADS, fields)
+        launch = Launch(WEIGHTED_SUM, (ceil_div(prod(shape), THREADS),), THREADS, fields)
         self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map), early=False)
         return out
 
     def synchronize(self) -> None:
         self._device.enter()
         self._device.synchronize()
-
-
-def _address(array: Array) -> int:
-    if not isinstance(array, DeviceArray):
-        raise DeviceError("this array belongs to another back end")
-    return array.address

@@ -3,10 +3,18 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from sdcli.kernels.backend import Array
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap
 
 Action = Callable[[], None]
+
+
+class Allocation(Protocol):
+    """Memory that is freed when the last reference to it goes."""
+
+    ptr: int
+    size: int
 
 
 class Gpu(Protocol):
@@ -19,16 +27,23 @@ class Gpu(Protocol):
 
     def free_bytes(self) -> int: ...
 
-    def allocate(self, nbytes: int, on_host: bool = False) -> int:
-        """Kernels and copies can reach either kind of memory."""
+    def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
+        """Kernels and copies can reach either kind of memory. Synchronize before dropping it."""
 
-    def free(self, address: int, on_host: bool = False) -> None: ...
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """A float32 array. It may be dropped while work on it is pending."""
+
+    def address_of(self, array: Array) -> int:
+        """Raises ValueError unless that is a contiguous array of this device."""
+
+    def free_idle_arrays(self) -> None:
+        """The memory of dropped arrays is kept for new ones, until this call."""
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """An ordinary host source may be reused at once. An ordinary host target is complete after synchronize()."""
+        """A pageable source may be reused at once. A pageable target is complete after synchronize()."""
 
-    def copy_aside(self, target: int, source: int, nbytes: int) -> Action:
-        """Starts after the work given so far, and runs beside what follows, until the result is called."""
+    def prefetch(self, target: int, source: int, nbytes: int) -> Action:
+        """A copy that starts after the work so far and runs beside what follows. Call the result to wait for it."""
 
     def prepare(self, kernel: Kernel) -> None:
         """Build and load a kernel. Several threads may do so at once."""
@@ -36,14 +51,14 @@ class Gpu(Protocol):
     def encode_map(self, tensor_map: TensorMap, address: int) -> bytes: ...
 
     def launch(self, launch: Launch, argument: bytes, early: bool = True) -> None:
-        """`early` lets it start before the previous kernel has ended, on cards that can."""
+        """`early` lets it start before the previous kernel has ended (programmatic dependent launch)."""
 
     def capture(self, work: Action) -> Action:
         """Records the launches that `work` makes, and gives a way to replay them."""
 
     def milliseconds(self, work: Action) -> float: ...
 
-    def mark(self) -> Action:
+    def record_event(self) -> Action:
         """Gives a way for the host to wait for the work given so far."""
 
     def synchronize(self) -> None: ...

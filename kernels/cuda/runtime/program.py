@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 
 from sdcli.kernels.backend import Array, Layer
 from sdcli.kernels.cuda.plan.launch import Address, Block, Launch
 from sdcli.kernels.cuda.plan.stage import StagePlan
 from sdcli.kernels.cuda.runtime.gpu import Action
-from sdcli.kernels.cuda.runtime.memory import DeviceArray, DeviceMemory
+from sdcli.kernels.cuda.runtime.memory import DeviceMemory
 from sdcli.kernels.cuda.runtime.structs import encode
 
 RUNS_AHEAD = 3  # enough that the card never waits for Python, and few enough for a true progress bar
@@ -16,11 +17,12 @@ PROFILE_REPEATS = 10
 
 class CudaProgram:
     def __init__(
-        self, memory: DeviceMemory, plan: StagePlan, addresses: dict[Block, int], move_in: Action | None
+        self, memory: DeviceMemory, plan: StagePlan, addresses: dict[Block, int], reload_weights: Action | None
     ) -> None:
+        """`reload_weights` is for weights that lie in the arena, where other programs overwrite them."""
         self._memory, self._device, self._plan = memory, memory.device, plan
         self.generation = memory.generation
-        self._addresses, self._move_in = addresses, move_in
+        self._addresses, self._reload_weights = addresses, reload_weights
         self._step_invariant: dict[str, Array] = {}
         self._arguments = {
             x: encode(x, self._resolve, self._device.encode_map) for x in (*plan.hoisted, *plan.launches)
@@ -37,45 +39,45 @@ class CudaProgram:
         device, addresses, arrivals = self._device, self._addresses, {}
         for launch in launches:
             for copy in launch.starts:
-                arrivals[copy] = device.copy_aside(addresses[copy.target], addresses[copy.source], copy.target.nbytes)
+                arrivals[copy] = device.prefetch(addresses[copy.target], addresses[copy.source], copy.target.nbytes)
             for copy in launch.awaits:
                 arrivals.pop(copy)()
             # An early start would let a product read weights that are still on their way.
             run = partial(device.launch, launch, self._arguments[launch], early=not self._plan.streamed)
             each(launch, run) if each else run()
 
-    def _feed(self, inputs: dict[str, Array]) -> bool:
-        """Says whether the hoisted work is due."""
+    def _copy_inputs(self, inputs: dict[str, Array]) -> bool:
+        """Says whether the hoisted launches must run again."""
         if self.generation != self._memory.generation:
             raise ValueError("this program's memory is gone: load its plan again")
         self._device.enter()
-        if self._memory.occupant is not self:
-            self._memory.occupant, self._step_invariant = None, {}
-            if self._move_in:
-                self._move_in()
-            self._memory.occupant = self
-        due = any(self._step_invariant.get(name) is not inputs[name] for name in self._plan.step_invariant)
+        if self._memory.arena_owner is not self:
+            self._memory.arena_owner, self._step_invariant = None, {}
+            if self._reload_weights:
+                self._reload_weights()
+            self._memory.arena_owner = self
+        stale = any(self._step_invariant.get(name) is not inputs[name] for name in self._plan.step_invariant)
         for name, view in self._plan.inputs.items():
             array = inputs[name]
-            if not isinstance(array, DeviceArray) or array.shape != view.shape:
-                raise ValueError(f"{name} must be an array of this back end with the shape {view.shape}")
-            if due or name not in self._plan.step_invariant:
-                self._device.copy(self._resolve(view.data), array.address, array.nbytes)
+            if array.shape != view.shape:
+                raise ValueError(f"{name} must have the shape {view.shape}, not {array.shape}")
+            if stale or name not in self._plan.step_invariant:
+                self._device.copy(self._resolve(view.data), self._device.address_of(array), 4 * prod(view.shape))
         self._step_invariant = {name: inputs[name] for name in self._plan.step_invariant}
-        return due
+        return stale
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
-        if self._feed(inputs):
+        if self._copy_inputs(inputs):
             self._hoisted()
         self._main()
         outputs: dict[str, Array] = {}
         for name, view in self._plan.outputs.items():
-            outputs[name] = array = self._memory.pool.array(view.shape)
-            self._device.copy(array.address, self._resolve(view.data), array.nbytes)
-        running = self._memory.running
-        running.append(self._device.mark())
-        if len(running) > RUNS_AHEAD:
-            running.popleft()()
+            outputs[name] = array = self._device.empty(view.shape)
+            self._device.copy(self._device.address_of(array), self._resolve(view.data), 4 * prod(view.shape))
+        in_flight = self._memory.in_flight
+        in_flight.append(self._device.record_event())
+        if len(in_flight) > RUNS_AHEAD:
+            in_flight.popleft()()
         return outputs
 
     def profile(self, **inputs: Array) -> list[tuple[Layer, float]]:
@@ -92,6 +94,6 @@ class CudaProgram:
             times[id(launch.layer)] += sorted(self._device.milliseconds(replay) for _ in range(3))[1] / PROFILE_REPEATS
 
         self._step_invariant = {}
-        self._feed(inputs)
+        self._copy_inputs(inputs)
         self._launch([*self._plan.hoisted, *self._plan.launches], measure)
         return [(layer, times[id(layer)]) for layer in self._plan.layers]

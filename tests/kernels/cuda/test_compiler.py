@@ -13,11 +13,13 @@ from sdcli.kernels.cuda.plan.card import typical_card
 from sdcli.kernels.cuda.plan.launch import Kernel, View
 from sdcli.kernels.cuda.plan.products import multiply
 from sdcli.kernels.cuda.plan.tiling import Problem
+from sdcli.kernels.cuda.runtime.structs import sources
+from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.graph import Shape
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
-from sdcli.kernels.cuda.runtime import compiler
+from sdcli.kernels.cuda.runtime.compiler import Compiler
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
 SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
@@ -44,7 +46,7 @@ def variants(card):
 
 def assert_builds(kernels, arch):
     def complaints(kernel):
-        binary, log = compiler.compile_kernel(kernel, compiler.target_of(typical_card(arch).arch))
+        binary, log = Compiler(typical_card(arch).arch).compile(kernel)
         assert binary.image.startswith(b"\x7fELF") and binary.symbol in binary.image
         # ptxas reports serialised wgmmas and ignored register counts as mere information.
         return [f"{kernel.name}: {line}" for line in re.findall(r"\(C75\d\d\).*|warning.*", log)]
@@ -69,16 +71,24 @@ def test_each_variant_builds(arch):
 )
 def test_a_damaged_cache_rebuilds_itself(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("SDCLI_CACHE", str(tmp_path))
-    built = compiler.binary_of(SMALL, "sm_75")
+    built = Compiler(75).binary_of(SMALL)
     (path,) = (tmp_path / "kernels").iterdir()
     path.write_bytes(damage(path.read_bytes()))
-    assert compiler.binary_of(SMALL, "sm_75") == built
+    assert Compiler(75).binary_of(SMALL) == built
 
-    monkeypatch.setattr(compiler, "compile_kernel", None)
-    assert compiler.binary_of(SMALL, "sm_75") == built
+    monkeypatch.setattr(Compiler, "compile", None)
+    assert Compiler(75).binary_of(SMALL) == built
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SDCLI_CACHE", str(tmp_path / "file"))
-    assert b".target sm_75" in compiler.binary_of(SMALL, "compute_75").image
+    assert Compiler(75).binary_of(SMALL).image.startswith(b"\x7fELF")
+
+
+def test_another_cards_paths_are_built_as_machine_code_for_this_one():
+    check = "static_assert(SDCLI_ARCH == 75 && __CUDA_ARCH__ == 900);\n"
+    header = check + sources()["ptx.cuh"].decode()
+    assert Compiler(75, 90, headers={"ptx.cuh": header}).binary_of(SMALL).image.startswith(b"\x7fELF")
+    with pytest.raises(DeviceError, match="static assertion"):
+        Compiler(86, 90, headers={"ptx.cuh": header}).binary_of(SMALL)

@@ -177,7 +177,7 @@ def test_loading_another_plan_keeps_shared_weights_and_frees_the_rest():
         assert_equals_unfused(
             results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph)), graph, inputs_of(graph)
         )
-        sizes.append(sum(size for _, _, size, _ in device.allocations.values()))
+        sizes.append(device.held_bytes())
     assert len(set(sizes)) == 1
 
     loads = []

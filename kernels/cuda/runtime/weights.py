@@ -15,20 +15,23 @@ from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.weights import Bytes
 
-EVERYWHERE = Buffer(0)  # offsets into it are addresses
-PIECE, PIECES = 4 * MIB, 12  # of pinned memory
-SMALL = 64 * KIB  # not worth a thread
+ABSOLUTE = Buffer(0)  # offsets into it are plain addresses
+PIECE, PIECES = 4 * MIB, 12  # the ring of pinned memory that uploads pass through
+SMALL = 64 * KIB  # an upload up to this size skips the ring
 
 Upload = tuple[int, Bytes]
 
 
-def kernels_to_install(layouts: Iterable[WeightLayout]) -> set[Kernel]:
+def packing_kernels(layouts: Iterable[WeightLayout]) -> set[Kernel]:
     parts = [part for layout in layouts if isinstance(layout, Matrix) for part in layout.parts]
     gains = {part.gains_kernel for part in parts if part.table.rescalings()}
     return {COLUMN_SUMS, *gains, *(part.kernel for part in parts)}
 
 
-def install(device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, progress: Progress | None = None) -> None:
+def load_weights(
+    device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, progress: Progress | None = None
+) -> None:
+    """`staging` is the address of scratch memory on the card."""
     total = sum(layout.nbytes for layout in addresses)
 
     def steps() -> Iterator[Upload | Action]:
@@ -36,7 +39,7 @@ def install(device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, pr
         for layout, address in addresses.items():
             yield address, layout.head().view("u1")
             if isinstance(layout, Matrix):
-                payloads, launches = layout.installation(Address(EVERYWHERE, address), Address(EVERYWHERE, staging))
+                payloads, launches = layout.installation(Address(ABSOLUTE, address), Address(ABSOLUTE, staging))
                 for part, start in zip(layout.parts, layout.payload_offsets, strict=False):
                     yield from ((payloads.offset + start + offset, data) for offset, data in part.payload())
                 for launch in launches:
@@ -46,13 +49,12 @@ def install(device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, pr
             if progress:
                 progress("loading", done, total)
 
-    pieces = min(PIECES, ceil_div(total, PIECE))
-    pinned = device.allocate(pieces * PIECE, on_host=True)
+    ring = device.allocate(min(PIECES, ceil_div(total, PIECE)) * PIECE, on_host=True)
     try:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, PIECES)) as pool:
-            _run_in_order(device, steps(), pool, range(pinned, pinned + pieces * PIECE, PIECE))
+            _run_in_order(device, steps(), pool, range(ring.ptr, ring.ptr + ring.size, PIECE))
     finally:
-        device.free(pinned, on_host=True)  # also waits: products read their weights without waiting for other kernels
+        device.synchronize()  # for the ring, and since products read their weights without waiting for other kernels
 
 
 def _run_in_order(device: Gpu, steps: Iterable[Upload | Action], pool: ThreadPoolExecutor, pieces: range) -> None:
@@ -69,7 +71,7 @@ def _run_in_order(device: Gpu, steps: Iterable[Upload | Action], pool: ThreadPoo
     def send(target: int, piece: int, size: int, filled: Future[None]) -> None:
         filled.result()
         device.copy(target, piece, size)
-        free.append((piece, device.mark()))
+        free.append((piece, device.record_event()))
 
     def send_small(target: int, data: Bytes) -> None:
         device.copy(target, data.ctypes.data, data.size)
