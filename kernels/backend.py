@@ -70,6 +70,7 @@ class Program(Protocol):
 
 @dataclass(frozen=True)
 class Loaded:
+    plan: Plan  # the one given or, if its host memory could not be pinned, one that needs less
     programs: Mapping[str, Program]
     compile_s: float  # the part of loading that went into building kernels and capturing launches
 
@@ -79,7 +80,10 @@ class Planner(Protocol):
     def name(self) -> str: ...
 
     def plan(self, stages: Mapping[str, Stage]) -> Plan:
-        """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs."""
+        """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs.
+
+        The budget is what is free now, and what the back end holds already.
+        """
 
 
 PlanT = TypeVar("PlanT", bound=Plan)
@@ -89,7 +93,7 @@ class BackendOf(Planner, Protocol[PlanT]):
     def plan(self, stages: Mapping[str, Stage]) -> PlanT: ...
 
     def load(self, plan: PlanT, progress: Progress | None = None) -> Loaded:
-        """Make a plan runnable, in place of the last one. Weights that both use stay where they are."""
+        """Make a plan runnable, in place of the last one. Weights that both use stay, and the rest are freed."""
 
     def upload(self, values: Floats) -> Array: ...
 
@@ -100,6 +104,9 @@ class BackendOf(Planner, Protocol[PlanT]):
         """The sum of weight * array, over up to six terms. All arrays have one shape."""
 
     def synchronize(self) -> None: ...
+
+    def close(self) -> None:
+        """Free all memory but the caller's arrays, and let go of every model. A later `load` starts afresh."""
 
 
 Backend = BackendOf[Any]

@@ -11,3 +11,7 @@ class DeviceError(Error):
 
 class MemoryShortage(Error):
     """The job does not fit the card or the host."""
+
+
+class PinningFailed(MemoryShortage):
+    """The host will not page-lock that much. WSL 2 may allow only 1 GB, however much is free."""

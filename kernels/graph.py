@@ -12,7 +12,7 @@ from itertools import count
 from math import prod
 from typing import Literal, NamedTuple
 
-from sdcli.kernels.weights import Weight
+from sdcli.kernels.weights import Stored, Weight
 
 
 class Shape(NamedTuple):
@@ -145,6 +145,15 @@ class Tensor:
     def channels(self) -> int:
         return self.shape.channels
 
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        match self.op:
+            case Conv(weight, bias):
+                return (weight, bias) if bias else (weight,)
+            case GroupNorm(scale, shift) | LayerNorm(scale, shift):
+                return scale, shift
+        return ()
+
     def __add__(self, other: "Tensor") -> "Tensor":
         vectors = [Shape(batch, 1, 1, self.channels) for batch in (1, self.shape.batch)]
         _require(other.shape in (self.shape, *vectors), f"cannot add {other.shape} to {self.shape}")
@@ -171,6 +180,11 @@ class Graph:
     @cached_property
     def inputs(self) -> dict[str, Tensor]:
         return {tensor.op.name: tensor for tensor in self.tensors if isinstance(tensor.op, Input)}
+
+    @cached_property
+    def stored(self) -> frozenset[Stored]:
+        """The files' tensors behind its weights."""
+        return frozenset(weight.stored for tensor in self.tensors for weight in tensor.weights)
 
     @property
     def flop(self) -> int:

@@ -1,20 +1,20 @@
 """Running planned graphs with NumPy."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from time import perf_counter
+from typing import assert_never
 
 import numpy as np
-import psutil
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-from sdcli.kernels import graph
+from sdcli.kernels import graph, host
 from sdcli.kernels.backend import Array, Layer, Loaded, Progress, Stage
 from sdcli.kernels.cpu import operations
 from sdcli.kernels.cpu.convolution import Lap, convolve
-from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan, weights_of
+from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan
 from sdcli.kernels.graph import Tensor
 from sdcli.kernels.weights import Floats, Weight
 
@@ -29,11 +29,13 @@ class CpuBackend:
         self._weights = _HeldWeights()
 
     def plan(self, stages: Mapping[str, Stage]) -> CpuPlan:
-        return make_plan(stages, self._max_bytes or psutil.virtual_memory().available + self._weights.own_bytes)
+        return make_plan(stages, self._max_bytes or host.available_bytes() + self._weights.own_bytes)
 
     def load(self, plan: CpuPlan, progress: Progress | None = None) -> Loaded:
         """Reads nothing yet: a network's weights are converted when it runs, in place of the last one's."""
-        return Loaded({name: CpuProgram(schedule, self._weights) for name, schedule in plan.schedules.items()}, 0.0)
+        self._weights.keep_only({weight for schedule in plan.schedules.values() for weight in schedule.unpacked})
+        programs = {name: CpuProgram(schedule, self._weights) for name, schedule in plan.schedules.items()}
+        return Loaded(plan, programs, 0.0)
 
     def upload(self, values: Floats) -> Array:
         return np.array(values, np.float32, order="C")
@@ -51,6 +53,9 @@ class CpuBackend:
     def synchronize(self) -> None:
         """Every call has finished by the time it returns."""
 
+    def close(self) -> None:
+        self._weights.keep_only(())
+
 
 class _HeldWeights:
     """The running network's weights: each in float32, or with its stored bytes at hand to unpack at every use."""
@@ -62,6 +67,9 @@ class _HeldWeights:
     @property
     def own_bytes(self) -> int:
         return sum(held.nbytes for held in self._held.values() if isinstance(held, np.ndarray))
+
+    def keep_only(self, wanted: Container[Weight]) -> None:
+        self._schedule, self._held = None, {weight: held for weight, held in self._held.items() if weight in wanted}
 
     def switch_to(self, schedule: Schedule) -> None:
         if schedule is self._schedule:
@@ -104,9 +112,8 @@ class CpuProgram:
     def __init__(self, schedule: Schedule, weights: _HeldWeights) -> None:
         self._schedule = schedule
         self._weights = weights
-        self._step_invariant: dict[
-            Tensor, Floats
-        ] = {}  # the last run's step-invariant inputs, and what is kept of the work on them
+        # The last run's step-invariant inputs, and the results that depend on nothing else.
+        self._step_invariant: dict[Tensor, Floats] = {}
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
         values, _ = self._run(inputs)
@@ -142,7 +149,7 @@ class CpuProgram:
 
     def _run_step(self, step: Step, values: dict[Tensor, Floats]) -> list[tuple[Layer, float]]:
         tensor, method, watch = step.tensor, step.layers[-1].method, _Stopwatch()
-        weights = [self._weights[weight] for weight in weights_of(tensor)]
+        weights = [self._weights[weight] for weight in tensor.weights]
         watch.lap("unpack")
         with _BLAS.limit(limits=1) if step.one_thread else nullcontext():
             values[tensor] = _compute(tensor, method, [values[source] for source in tensor.inputs], weights, watch.lap)
@@ -177,3 +184,5 @@ def _compute(tensor: Tensor, method: str, inputs: list[Floats], weights: list[Fl
             return operations.sinusoid(op.width, x)
         case graph.Input():
             raise AssertionError("inputs are given, not computed")
+        case _:
+            assert_never(op)

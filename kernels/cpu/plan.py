@@ -105,15 +105,6 @@ def make_plan(stages: Mapping[str, Stage], budget: int) -> CpuPlan:
     return plan
 
 
-def weights_of(tensor: Tensor) -> tuple[Weight, ...]:
-    match tensor.op:
-        case Conv(weight, bias):
-            return (weight, bias) if bias else (weight,)
-        case GroupNorm(scale, shift) | LayerNorm(scale, shift):
-            return scale, shift
-    return ()
-
-
 def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedule:
     step_invariant: set[Tensor] = set()
     for tensor in graph.tensors:
@@ -124,13 +115,13 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
     kept = frozenset(step_invariant & {*needed, *graph.outputs.values()})
     lasting = {*kept, *graph.inputs.values(), *graph.outputs.values()}
     last_reader = {source: tensor for tensor in work for source in tensor.inputs if source not in lasting}
-    unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in weights_of(t)}
+    unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in t.weights}
 
     steps = []
     live = peak = sum(map(_bytes, {*kept, *graph.inputs.values()}))
     for tensor in work:
         dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
-        layers = _layers(name, tensor, stage.method, [w for w in weights_of(tensor) if not unpacked[w]])
+        layers = _layers(name, tensor, stage.method, [w for w in tensor.weights if not unpacked[w]])
         one_thread = 0 < _flop_of_one_product(tensor, layers[-1].method) < THREADED_FLOP
         steps.append(Step(tensor, layers, tensor in step_invariant, one_thread, dying))
         live += 0 if tensor in kept else _bytes(tensor)
@@ -156,7 +147,7 @@ def _flop_of_one_product(tensor: Tensor, method: str) -> int:
 
 
 def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]) -> tuple[Layer, ...]:
-    op, weights = tensor.op, weights_of(tensor)
+    op, weights = tensor.op, tensor.weights
     kind = op.function if isinstance(op, Activation) else type(op).__name__.lower().replace("norm", "_norm")
     name = weights[0].stored.name.removesuffix(".weight") if weights else kind
     touched = sum(prod(each.shape) for each in (tensor, *tensor.inputs)) + sum(prod(w.shape) for w in weights)

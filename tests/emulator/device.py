@@ -18,6 +18,7 @@ import numpy as np
 from sdcli.kernels.cuda.plan.card import GIB, typical_card
 from sdcli.kernels.cuda.runtime.executor import CudaBackend
 from sdcli.kernels.cuda.runtime.structs import SOURCE_FOLDER, layout, sources
+from sdcli.kernels.errors import PinningFailed
 
 FOLDER = Path(__file__).parent
 BUILD = FOLDER.parents[1] / ".pytest_cache" / "emulator"
@@ -93,7 +94,7 @@ class Emulator:
         """Few multiprocessors make small cases take several waves, and large tiles."""
         self.card = replace(typical_card(arch), name=f"emulated {arch}", multiprocessors=multiprocessors)
         self.allocations = weakref.WeakSet()
-        self.peak_bytes = 0
+        self.peak_bytes, self.total_bytes, self.pinnable_bytes = 0, 8 * GIB, 8 * GIB
         self._recording = None
         _fibers()
 
@@ -101,12 +102,14 @@ class Emulator:
         pass
 
     def free_bytes(self):
-        return 8 * GIB
+        return self.total_bytes - self.held_bytes()
 
     def held_bytes(self, on_host=False):
         return sum(allocation.size for allocation in self.allocations if allocation.on_host == on_host)
 
     def allocate(self, nbytes, on_host=False):
+        if on_host and self.held_bytes(on_host) + nbytes > self.pinnable_bytes:
+            raise PinningFailed("the host cannot pin that much")
         self.allocations.add(allocation := Allocation(nbytes, on_host))
         self.peak_bytes = max(self.peak_bytes, self.held_bytes())
         return allocation

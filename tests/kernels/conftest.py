@@ -1,3 +1,4 @@
+import os
 import shutil
 from functools import cache
 
@@ -5,10 +6,10 @@ import pytest
 
 from sdcli.kernels.devices import open_cpu, open_cuda
 from sdcli.kernels.errors import DeviceError
-from tests.emulator.device import emulate
+from tests.emulator.device import Emulator, emulate
 
-EMULATED = ["emulated-sm_75", "emulated-sm_90"]
-GPUS = ["gpu", "gpu-sm_86", "gpu-sm_75"]  # a newer card can run an older one's kernels
+EMULATED = ["emulated-sm_75", "emulated-sm_90", *(["emulated-sm_86"] if os.environ.get("CI") else [])]
+GPUS = ["gpu", "gpu-sm_120", "gpu-sm_86", "gpu-sm_75"]  # a card can run the portable kernels of others
 
 
 def pytest_configure(config):
@@ -31,6 +32,9 @@ def _backend(request):
     if request.param in EMULATED and request.node.get_closest_marker("large"):
         pytest.skip("too slow for the emulator")
     if isinstance(opened := _open(request.param), str):
+        # A card that cannot stand in for another is no failure.
+        if request.param in GPUS and os.environ.get("SDCLI_REQUIRE_GPU") and "cannot run the kernels of" not in opened:
+            pytest.fail(opened)
         pytest.skip(opened)
     return opened
 
@@ -38,6 +42,19 @@ def _backend(request):
 @pytest.fixture(params=["cpu", *EMULATED, *GPUS])
 def backend(request):
     return _backend(request)
+
+
+@pytest.fixture(params=["gpu"])
+def gpu(request):
+    return _backend(request)
+
+
+@pytest.fixture
+def emulator():
+    """Gives the class, for tests that watch a device of their own."""
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    return Emulator
 
 
 @pytest.fixture(params=[*EMULATED, *GPUS])

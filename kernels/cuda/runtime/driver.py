@@ -18,7 +18,8 @@ from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap
 from sdcli.kernels.cuda.runtime.compiler import Compiler, compiler_version
 from sdcli.kernels.cuda.runtime.context import checked, driver_version, failure
 from sdcli.kernels.cuda.runtime.gpu import Action, Allocation
-from sdcli.kernels.errors import DeviceError, MemoryShortage
+from sdcli.kernels.errors import DeviceError, PinningFailed
+from sdcli.kernels.host import available_bytes
 
 OLDEST_ARCH = 75
 
@@ -61,7 +62,9 @@ class Driver:
 
     @_our_errors()
     def free_bytes(self) -> int:
-        return int(runtime.memGetInfo()[0])
+        # Where the card shares the host's memory, CUDA counts the page cache as taken.
+        free = available_bytes() if _attribute(self._gpu.id, "INTEGRATED") else runtime.memGetInfo()[0]
+        return int(free + sum(pool.total_bytes() for pool in self._pools.values()))
 
     @_our_errors()
     def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
@@ -176,7 +179,8 @@ def _pinned(nbytes: int) -> Any:
     except runtime.CUDARuntimeError as error:
         if error.status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise
-        raise MemoryShortage(f"the host cannot pin {nbytes / MIB:.0f} MiB: close other programs") from error
+        remedy = "make the picture smaller, or leave more of the card to sdcli"
+        raise PinningFailed(f"the host cannot pin another {nbytes / MIB:.0f} MiB: {remedy}") from error
 
 
 def _attribute(index: int, name: str) -> int:

@@ -1,15 +1,16 @@
 """The CUDA back end."""
 
 import os
+import platform
 import time
 import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from functools import lru_cache, partial
 from math import prod
 
 import numpy as np
-import psutil
 
 from sdcli.kernels.backend import Array, Loaded, Progress, Stage
 from sdcli.kernels.cuda.plan.card import MIB, Card
@@ -22,39 +23,90 @@ from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.cuda.runtime.weights import load_weights, packing_kernels
-from sdcli.kernels.weights import Floats
+from sdcli.kernels.errors import MemoryShortage, PinningFailed
+from sdcli.kernels.host import available_bytes
+from sdcli.kernels.weights import Floats, Stored
 
-MARGIN = 320 * MIB  # of the free memory, for kernels, captured launches and the desktop
-RECENT = 16  # plans and programs
+# Of the card's free memory, for kernels, captured launches and the desktop. Windows, also under WSL, slows to a crawl
+# well before the card is full.
+MARGIN = (700 if os.name == "nt" or "microsoft" in platform.release().lower() else 320) * MIB
+RECENT = 16  # plans and programs that are kept
 
 
 class CudaPlanner:
     """Plans for a card, which need not be present."""
 
     def __init__(self, card: Card, budget: int, host_budget: int = ANY_SIZE) -> None:
-        self.card, self.budget = card, budget
-        graphs = lru_cache(RECENT)(partial(FusedGraph, card))
-        self._plan = lru_cache(RECENT)(lambda stages: plan_job(graphs, dict(stages), budget, host_budget))
+        self.card, self.budget, self.host_budget = card, budget, host_budget
+        self._fuse = fuse = lru_cache(RECENT)(partial(FusedGraph, card))
+        self._fit = lru_cache(RECENT)(lambda stages, *budgets: plan_job(fuse, dict(stages), *budgets))
 
     @property
     def name(self) -> str:
         return self.card.name
 
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
-        return self._plan(tuple(stages.items()))
+        # The host's free memory changes all the time and seldom matters, so it is kept out of the first key.
+        plan = self._fit(key := tuple(stages.items()), self.budget, ANY_SIZE)
+        return plan if plan.memory.host <= self.host_budget else self._fit(key, self.budget, self.host_budget)
 
 
 class CudaBackend(CudaPlanner):
     def __init__(self, device: Gpu, max_bytes: int | None = None) -> None:
-        free = max(device.free_bytes() - MARGIN, 0)
-        budget = free if max_bytes is None else min(free, max_bytes)
-        super().__init__(device.card, budget, psutil.virtual_memory().available)
+        super().__init__(device.card, 0)
         self._device, self._memory = device, DeviceMemory(device)
         weakref.finalize(self, self._memory.release).atexit = False
+        self._max_bytes = ANY_SIZE if max_bytes is None else max_bytes
+        self._free_bytes = -MARGIN
+        self._unpinnable = ANY_SIZE  # the least that the host has refused to pin
         self._kernels: set[Kernel] = set()
         self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
+        self._stages_of = weakref.WeakKeyDictionary[JobPlan, Mapping[str, Stage]]()
+        self._stored = frozenset[Stored]()  # of the last job planned
+        self._measure_budgets()
+
+    def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
+        stored = frozenset[Stored]().union(*(stage.graph.stored for stage in stages.values()))
+        if stored.isdisjoint(self._stored):  # another model: the last one's plans would keep its file open
+            self._forget_plans()
+        self._stored = stored
+        self._measure_budgets()
+        plan = super().plan(stages)
+        if plan.memory.host >= self._unpinnable:
+            with suppress(MemoryShortage):  # with no other plan, pinning is worth another try
+                plan = self._fit(tuple(stages.items()), self.budget, self._unpinnable - 1)
+        self._stages_of[plan] = dict(stages)
+        return plan
+
+    def _measure_budgets(self) -> None:
+        self._device.enter()
+        free = max(self._device.free_bytes() + self._memory.card_bytes - MARGIN, 0)
+        if abs(free - self._free_bytes) > MARGIN // 2:  # the margin absorbs less, so that plans stay the same
+            self._free_bytes = free
+        self.budget = min(self._free_bytes, self._max_bytes)
+        self.host_budget = available_bytes() + self._memory.host_bytes
+
+    def _forget_plans(self) -> None:
+        self._fuse.cache_clear()
+        self._fit.cache_clear()
+        self._programs, self._stored = {}, frozenset()
+
+    def close(self) -> None:
+        self._forget_plans()
+        self._memory.release()
 
     def load(self, plan: JobPlan, progress: Progress | None = None) -> Loaded:
+        while True:
+            try:
+                return self._load(plan, progress)
+            except PinningFailed:
+                if not (refused := plan.memory.host) or plan not in self._stages_of:
+                    raise
+                self._unpinnable = min(self._unpinnable, refused)
+                if (plan := self.plan(self._stages_of[plan])).memory.host >= refused:
+                    raise
+
+    def _load(self, plan: JobPlan, progress: Progress | None) -> Loaded:
         self._device.enter()
         stages, start = plan.stages.values(), time.perf_counter()
         new = [stage for stage in stages if (stage, plan.swaps_weights) not in self._programs]
@@ -65,7 +117,7 @@ class CudaBackend(CudaPlanner):
         memory = self._memory
         try:
             memory.make_room(plan, self.budget - plan.memory.peak)
-            for slabs, wanted in ((memory.weights, plan.resident), (memory.host_weights, plan.streamed)):
+            for slabs, wanted in ((memory.host_weights, plan.streamed), (memory.weights, plan.resident)):
                 if missing := slabs.add(wanted):
                     memory.arena_owner = None
                     load_weights(self._device, missing, memory.arena.ptr, progress)
@@ -78,10 +130,10 @@ class CudaBackend(CudaPlanner):
 
         start = time.perf_counter()
         programs = {name: self._program(stage, plan.swaps_weights) for name, stage in plan.stages.items()}
-        return Loaded(programs, compile_s + time.perf_counter() - start)
+        return Loaded(plan, programs, compile_s + time.perf_counter() - start)
 
     def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
-        # The slowest to build go first.
+        # Hopper's kernels are the slowest to build, so they go first.
         missing = sorted({WEIGHTED_SUM, *kernels} - self._kernels, key=lambda kernel: "hopper" not in kernel.file)
         if not missing:
             return

@@ -25,7 +25,8 @@ class Gpu(Protocol):
     def enter(self) -> None:
         """Make the device usable from this thread."""
 
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """Counts the memory of our arrays as free, since plans count it as needed."""
 
     def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
         """Kernels and copies can reach either kind of memory. Synchronize before dropping it."""

@@ -28,6 +28,14 @@ class DeviceMemory:
         self.arena_owner: object = None  # the program whose hoisted results, or weights, are in the arena
         self.in_flight = deque[Action]()  # for each recent run, a way to wait for it
 
+    @property
+    def card_bytes(self) -> int:
+        return self.arena.size + self.weights.nbytes
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host_arena.size + self.host_weights.nbytes
+
     def make_room(self, plan: JobPlan, slack: int) -> None:
         """Keep what earlier plans left, as far as `slack` spare bytes allow."""
         before = len(self.weights.addresses) + len(self.host_weights.addresses)
@@ -66,6 +74,10 @@ class Slabs:
         self._device, self._on_host = device, on_host
         self._slabs: dict[Allocation, list[WeightLayout]] = {}
         self.addresses: dict[WeightLayout, int] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slab.size for slab in self._slabs)
 
     def keep_for(self, wanted: Sequence[WeightLayout], slack: int) -> int:
         """Free the slabs that `wanted` has little use for. Gives the unused bytes that stay, at most `slack`."""

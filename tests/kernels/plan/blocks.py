@@ -64,6 +64,14 @@ class Blocks:
         return ops.Graph({"out": self.conv(ops.silu(self.group_norm(h)), 3)})
 
 
+def chain(seed, side, channels, layers):
+    blocks, x = Blocks(seed), ops.placeholder("x", (1, side, side, 4))
+    x = blocks.conv(x, channels)
+    for _ in range(layers):
+        x = x + blocks.conv(ops.silu(blocks.group_norm(x)), channels)
+    return ops.Graph({"out": blocks.conv(x, 3)})
+
+
 def inputs_of(graph, seed=1):
     rng = np.random.default_rng(seed)
     return {name: rng.normal(0.5, 1, x.shape).astype(np.float16) for name, x in graph.inputs.items()}

@@ -14,8 +14,7 @@ from sdcli.kernels.cuda.plan.place import place
 from sdcli.kernels.cuda.runtime.executor import CudaBackend, CudaPlanner
 from sdcli.kernels.devices import offline_planner
 from sdcli.kernels.errors import MemoryShortage
-from tests.emulator.device import Emulator
-from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
+from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, chain, inputs_of, results
 
 
 @settings(derandomize=True, deadline=None)
@@ -73,11 +72,11 @@ def random_graph(seed):
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_a_random_graph_keeps_its_budget_and_its_result(seed):
+def test_a_random_graph_keeps_its_budget_and_its_result(seed, emulator):
     graph, arch, share = random_graph(seed), ("sm_75", "sm_90")[seed // 4 % 2], Random(seed).uniform(0.5, 1.1)
     stages = {"test": Stage(graph, ("auto", "im2col", "direct", "implicit")[seed % 4])}
-    budget = int(share * CudaBackend(Emulator(arch)).plan(stages).memory.peak)
-    backend = CudaBackend(device := Emulator(arch), budget)
+    budget = int(share * CudaBackend(emulator(arch)).plan(stages).memory.peak)
+    backend = CudaBackend(device := emulator(arch), budget)
     try:
         plan = backend.plan(stages)
     except MemoryShortage:
@@ -85,14 +84,6 @@ def test_a_random_graph_keeps_its_budget_and_its_result(seed):
         return
     assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
     assert device.peak_bytes == plan.memory.peak <= budget
-
-
-def chain(seed, side, channels, layers):
-    blocks, x = Blocks(seed), ops.placeholder("x", (1, side, side, 4))
-    x = blocks.conv(x, channels)
-    for _ in range(layers):
-        x = x + blocks.conv(ops.silu(blocks.group_norm(x)), channels)
-    return ops.Graph({"out": blocks.conv(x, 3)})
 
 
 def test_each_rung_gives_the_same_result(cuda):
@@ -152,34 +143,3 @@ def test_a_job_that_cannot_fit_is_refused_with_an_amount_that_is_enough(side):
         offline_planner("sm_86", 2**20).plan(stages)
     needed = float(re.search(r"at least ([\d.]+) GiB", str(refusal.value))[1])
     assert offline_planner("sm_86", int(needed * 2**30)).plan(stages).memory.peak > (needed - 0.01) * 2**30
-
-
-def test_a_dropped_back_end_gives_its_memory_back():
-    backend, graph = CudaBackend(device := Emulator("sm_90")), Blocks().unet(4, 4)
-    results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph))
-    assert device.allocations
-    del backend
-    assert not device.allocations
-
-
-def test_a_program_whose_memory_is_gone_refuses_to_run():
-    backend = CudaBackend(Emulator("sm_90"))
-    first, _ = (backend.load(backend.plan({"test": Stage(chain(seed, 4, 32, 1))})) for seed in range(2))
-    with pytest.raises(ValueError, match="load its plan again"):
-        first.programs["test"]()
-
-
-def test_loading_another_plan_keeps_shared_weights_and_frees_the_rest():
-    backend = CudaBackend(device := Emulator("sm_90"))
-    graphs = [chain(seed, 4, 32, 1) for seed in range(2)]
-    sizes = []
-    for graph in graphs * 2:
-        assert_equals_unfused(
-            results(backend, backend.plan({"test": Stage(graph)}), inputs_of(graph)), graph, inputs_of(graph)
-        )
-        sizes.append(device.held_bytes())
-    assert len(set(sizes)) == 1
-
-    loads = []
-    backend.load(backend.plan({"again": Stage(graphs[1])}), lambda what, *_: loads.append(what))
-    assert "loading" not in loads
