@@ -59,7 +59,7 @@ class Manifest:
         owners: dict[str, Task] = {}
         folders: dict[str, Task] = {}
         root = self._folder.resolve()
-        inputs = {path for task in tasks for path in (task.request.init_img, task.request.mask) if path}
+        inputs = {path for task in tasks for path in task.request.named("picture")}
         read = {_spelling(path.resolve()) for path in inputs}
         for task in tasks:
             path = (root / self._finished.get(task.key, {"file": task.file})["file"]).resolve()

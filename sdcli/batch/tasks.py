@@ -10,7 +10,8 @@ from pathlib import PurePosixPath
 from sdcli.batch.jobs import Faults, Line
 from sdcli.models.containers.file import stamp
 from sdcli.pipeline.engine import Engine
-from sdcli.request import RANDOM_SEEDS, Request
+from sdcli.request import Request
+from sdcli.settings.sampling import RANDOM_SEEDS
 
 Stamps = list[tuple[str, int, int]]  # the name, size and time of each file that a job uses
 _DEFAULTS = vars(Request())

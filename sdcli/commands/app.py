@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # paths come out as they went in
     try:
-        app(arguments, prog_name="sdcli")
+        app(arguments, prog_name="sdcli", windows_expand_args=False)  # it would rewrite ~, $ and * in prompts
     except Error as error:
         notice(f"Error: {error}")
         sys.exit(2 if isinstance(error, RequestError) else 1)

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
@@ -11,23 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Exit
 
 from sdcli.commands.console import ProgressBar, notice, print_json, result, write
-from sdcli.commands.options import (
-    DeviceOptions,
-    FolderOptions,
-    HiresOptions,
-    InputOptions,
-    Json,
-    ModelOptions,
-    NoMetadata,
-    Overwrite,
-    RequestOptions,
-    given,
-    panel,
-    spread,
-)
-from sdcli.commands.session import describe, open_engine
+from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, RequestOptions, panel, spread
+from sdcli.commands.session import ON_CPU, describe, open_engine
 from sdcli.errors import RequestError
 from sdcli.request import Request, check_effect
+from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
     from sdcli.batch.tasks import Task
@@ -39,12 +26,8 @@ _output, _cluster = panel("Output"), panel("Cluster")
 def batch(
     file: Annotated[str, Argument(help="One prompt a line, or JSON Lines. - is standard input.", metavar="FILE")],
     output: Annotated[Path, _output("The folder for pictures and manifest.", "--output", "-o", metavar="FOLDER")],
-    settings: RequestOptions,
-    folders: FolderOptions,
-    hires: HiresOptions,
-    inputs: InputOptions,
-    model: ModelOptions,
-    device: DeviceOptions,
+    defaults: RequestOptions,
+    loading: LoadOptions,
     format: Annotated[Literal["png", "jpg", "webp"], _output("For jobs that name no file.")] = "png",
     overwrite: Overwrite = False,
     no_metadata: NoMetadata = False,
@@ -64,18 +47,16 @@ def batch(
     from sdcli.batch.run import Run
     from sdcli.batch.tasks import check, expand
     from sdcli.models.identify.detect import record_of
-    from sdcli.pipeline.devices import check_device
 
-    check_device(**vars(device))
+    settings = LoadSettings(**loading)
     if ray is not None:
         from sdcli.batch import cluster
 
-        cluster.check_ray(device.device)
+        cluster.check_ray(settings.device)
     elif workers is not None:
         raise RequestError("--workers has no effect without --ray.")
     extension, metadata = f".{format}", not no_metadata
-    defaults = given(settings, hires, inputs)
-    Request(**given(settings, hires, replace(inputs, mask=None)))  # checks the options. A mask's picture may be a job's
+    Request(**{name: value for name, value in defaults.items() if name != "mask"})  # a job may have its picture
     lines = read_jobs(file, defaults, extension=extension, metadata=metadata)
     check_effect(defaults, [line.request for line in lines])
 
@@ -90,10 +71,10 @@ def batch(
     with sole_batch_in(output), ProgressBar() as bar:
         manifest = Manifest(output, overwrite=overwrite)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
-            engine = open_engine(model, device if ray is None else DeviceOptions("cpu"), folders, notify=notify)
+            engine = open_engine(loading if ray is None else loading | ON_CPU, notify)
             stamps = check(lines, engine)
             report.device = engine.backend.name  # a missing GPU ends the run here, and does not fail each job
-        shared = ascii((engine.model.name, record_of(engine.model.settings), model.type, metadata))
+        shared = ascii((engine.model.name, record_of(engine.model.settings), settings.type, metadata))
         run = Run(
             manifest,
             list(expand(lines, stamps, run=shared, salt=manifest.salt, extension=extension)),
@@ -103,7 +84,7 @@ def batch(
         if ray is None or not run.tasks:
             outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
         else:
-            options = given(model, device, folders)
+            options = {name: value for name, value in vars(settings).items() if value is not None}
             outcomes = cluster.make_all(ray, run.tasks, options, workers=workers, metadata=metadata, notify=notify)
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))

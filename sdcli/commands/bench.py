@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from typer import Option, Typer
 
 from sdcli.commands.console import ProgressBar, notice, print_json, result, table
-from sdcli.commands.options import DeviceOptions, Height, Json, ModelOptions, Width, spread
+from sdcli.commands.options import Given, Json, offer, spread
 from sdcli.commands.session import budget_line, open_engine
 from sdcli.errors import RequestError
-from sdcli.request import ConvMethod, Request
+from sdcli.request import Request
+from sdcli.settings.load import DeviceSettings, FolderSettings, LoadSettings
+from sdcli.settings.speed import ConvMethod
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Layer
@@ -38,18 +40,16 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
     @app.command(name, help=help)
     @spread
     def command(
-        model: ModelOptions,
-        device: DeviceOptions,
-        width: Width = None,
-        height: Height = None,
+        loading: Annotated[Given, offer(LoadSettings, without=[FolderSettings])],
+        options: Annotated[Given, offer(Request, "width", "height")],
         conv_method: Methods = "all",
         profile: Profile = False,
         json: Json = False,
     ) -> None:
         from sdcli.bench.networks import measure
 
-        engine = open_engine(model, device, default_model="seeded:sd1")
-        request = engine.settle(Request(width=width, height=height, cfg_scale=7))
+        engine = open_engine({"model": "seeded:sd1", **loading})
+        request = engine.settle(Request(**options, cfg_scale=7))
         work = engine.stages(request)[stage]
         # A guided step shares its first layers between the halves; the textbook count has them twice.
         flop = len(work.graph.outputs) * engine.stages(replace(request, cfg_scale=1))[stage].graph.flop
@@ -75,7 +75,7 @@ _network_command("unet", "sampling", "Time one guided step.")
 
 @app.command()
 @spread
-def kernels(device: DeviceOptions, only: Only = None, json: Json = False) -> None:
+def kernels(device: Annotated[Given, offer(DeviceSettings)], only: Only = None, json: Json = False) -> None:
     """Time single kernels on standard shapes."""
     from sdcli.bench.cases import KERNELS
     from sdcli.bench.kernels import measure
@@ -83,7 +83,7 @@ def kernels(device: DeviceOptions, only: Only = None, json: Json = False) -> Non
 
     if unknown := [name for name in only or () if name not in KERNELS]:
         raise RequestError(f"There is no kernel {unknown[0]!r}. Choose from {', '.join(KERNELS)}.")
-    backend = open_device(**vars(device), notify=notice)
+    backend = open_device(DeviceSettings(**device), notice)
     with ProgressBar() as progress:
         rows = [row for kernel in dict.fromkeys(only or KERNELS) for row in measure(backend, kernel, progress)]
     if json:

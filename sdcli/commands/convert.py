@@ -1,24 +1,25 @@
 """`sdcli convert`: a model as one GGUF or safetensors file."""
 
+from os.path import expanduser
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
 from sdcli.commands.console import ProgressBar, notice, print_json, result
-from sdcli.commands.options import Json, Overwrite
+from sdcli.commands.options import Given, Json, Overwrite, offer, spread
 from sdcli.errors import RequestError
 from sdcli.files import atomic_write, check_writable
 from sdcli.models.containers.types import WRITABLE
+from sdcli.settings.load import ModelSettings
 
 
+@spread
 def convert(
     model: Annotated[str, Argument(help="A file, a diffusers folder or a Hugging Face id.")],
     output: Annotated[Path, Option("--output", "-o", help="A .gguf or .safetensors file.")],
+    parts: Annotated[Given, offer(ModelSettings, "vae", "diffusion_model", "prediction")],
     type: Annotated[str, Option(help=f"{', '.join(WRITABLE)}. Only GGUF holds the quantized ones.")] = "f16",
-    vae: Annotated[str | None, Option(help="Another VAE to put in the file.")] = None,
-    diffusion_model: Annotated[str | None, Option(help="Another UNet to put in the file.")] = None,
-    prediction: Annotated[Literal["eps", "v", "x0"] | None, Option(help="Default: from the model.")] = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
@@ -28,7 +29,7 @@ def convert(
     from sdcli.models.load import load_model
     from sdcli.pipeline.loading import weight_format
 
-    format = weight_format(type)
+    format, output, settings = weight_format(type), Path(expanduser(output)), ModelSettings(**parts)
     as_gguf = output.suffix.lower() == ".gguf"
     if not as_gguf and output.suffix.lower() != ".safetensors":
         raise RequestError(f"The output must end in .gguf or .safetensors, and {output} does not.")
@@ -36,7 +37,7 @@ def convert(
         raise RequestError(f"safetensors cannot hold {type}. Name a .gguf file.")
     check_writable(output, overwrite=overwrite)
 
-    loaded = load_model(model, vae=vae, diffusion_model=diffusion_model, prediction=prediction)
+    loaded = load_model(expanduser(model), **{name: getattr(settings, name) for name in parts})
     total, pieces = export(loaded, format, as_gguf=as_gguf)
     notice(f"{loaded.name}: {loaded.family.title}, {loaded.settings.describe()}")
     if unfit := misfits(loaded, format):

@@ -1,73 +1,47 @@
 """`sdcli txt2img` and `sdcli img2img`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from sdcli.commands.console import ProgressBar, notice, print_json, result
-from sdcli.commands.options import (
-    DeviceOptions,
-    FolderOptions,
-    From,
-    HiresOptions,
-    InputOptions,
-    ModelOptions,
-    OutputOptions,
-    RequestOptions,
-    given,
-    spread,
-)
+from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
 from sdcli.commands.session import describe, open_engine
 from sdcli.errors import FileError, RequestError
 from sdcli.pictures.record import Record
 from sdcli.request import Request, request_from
+from sdcli.settings.hires import HiresSettings
+from sdcli.settings.output import OutputSettings
+from sdcli.settings.repaint import RepaintSettings
 
 if TYPE_CHECKING:
     from sdcli import Engine, Report
     from sdcli.pictures.saving import Destination
 
+Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
+Img2imgOptions = Annotated[Given, offer(Request, without=[HiresSettings])]
+OutputOptions = Annotated[Given, offer(OutputSettings)]
+From = Annotated[Path | None, panel("Input")("Take this picture's settings. Other options override them.", "--from")]
+
 
 @spread
-def txt2img(
-    settings: RequestOptions,
-    folders: FolderOptions,
-    hires: HiresOptions,
-    model: ModelOptions,
-    device: DeviceOptions,
-    output: OutputOptions,
-    source: From = None,
-) -> None:
+def txt2img(options: Txt2imgOptions, loading: LoadOptions, output: OutputOptions, source: From = None) -> None:
     """Make pictures from a prompt."""
-    _generate(given(settings, hires), source, model, device, folders, output)
+    _generate(options, loading, OutputSettings(**output), source)
 
 
 @spread
-def img2img(
-    inputs: InputOptions,
-    settings: RequestOptions,
-    folders: FolderOptions,
-    model: ModelOptions,
-    device: DeviceOptions,
-    output: OutputOptions,
-    source: From = None,
-) -> None:
+def img2img(options: Img2imgOptions, loading: LoadOptions, output: OutputOptions, source: From = None) -> None:
     """Repaint a picture, or the white part of a mask."""
-    if inputs.init_img is None:
+    if "init_img" not in options:
         raise RequestError("Give the picture to repaint with -i.")
-    _generate(given(inputs, settings), source, model, device, folders, output)
+    _generate(options, loading, OutputSettings(**output), source)
 
 
-def _generate(
-    options: Mapping[str, Any],
-    source: Path | None,
-    model: ModelOptions,
-    device: DeviceOptions,
-    folders: FolderOptions,
-    output: OutputOptions,
-) -> None:
+def _generate(options: Given, loading: Given, output: OutputSettings, source: Path | None) -> None:
     started = perf_counter()
     if "prompt" not in options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
@@ -75,7 +49,7 @@ def _generate(
     from sdcli.pictures.formats import check_format
     from sdcli.pictures.saving import Destination
 
-    earlier = Record({}) if source is None else _read_settings(source, repaints="init_img" in options)
+    earlier = Record({}) if source is None else _read_settings(Path(expanduser(source)), repaints="init_img" in options)
     request = request_from(options, earlier.settings)
     destination = Destination(output.output, several=request.batch_count > 1, overwrite=output.overwrite)
     check_format(destination.extension, request, not output.no_metadata)
@@ -83,7 +57,7 @@ def _generate(
 
     report = Report()
     with report.timing("load"):
-        engine = open_engine(replace(model, **{**earlier.model_options, **given(model)}), device, folders)
+        engine = open_engine({**earlier.model_options, **loading})
     files = _make(engine, request, report, destination, output, earlier)
     report.timings["total_s"] = perf_counter() - started
     if output.json:
@@ -97,7 +71,7 @@ def _make(
     request: Request,
     report: "Report",
     destination: "Destination",
-    output: OutputOptions,
+    output: OutputSettings,
     earlier: Record,
 ) -> dict[str, Any]:
     from sdcli.pictures.formats import encode

@@ -1,6 +1,7 @@
 """`sdcli inspect`: what a checkpoint, a LoRA or a generated picture holds."""
 
 from dataclasses import asdict
+from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,6 +23,7 @@ def inspect(
     from sdcli.models.summary import summarize
     from sdcli.pictures.reading import is_picture
 
+    file = expanduser(file)
     if is_picture(Path(file)):
         show_picture(Path(file), json)
     elif json:

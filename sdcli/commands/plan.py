@@ -1,22 +1,13 @@
 """`sdcli plan`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from sdcli.commands.console import notice, print_json, result, table
-from sdcli.commands.options import (
-    DeviceOptions,
-    FolderOptions,
-    HiresOptions,
-    InputOptions,
-    Json,
-    ModelOptions,
-    RequestOptions,
-    given,
-    spread,
-)
-from sdcli.commands.session import budget_line, open_engine
+from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
+from sdcli.commands.session import ON_CPU, budget_line, open_engine
 from sdcli.request import request_from
+from sdcli.settings.load import DeviceSettings, LoadSettings
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Plan
@@ -24,21 +15,18 @@ if TYPE_CHECKING:
 
 @spread
 def plan(
-    settings: RequestOptions,
-    folders: FolderOptions,
-    hires: HiresOptions,
-    inputs: InputOptions,
-    model: ModelOptions,
-    device: DeviceOptions,
+    options: RequestOptions,
+    model: Annotated[Given, offer(LoadSettings, without=[DeviceSettings])],
+    device: Annotated[Given, offer(DeviceSettings)],
     json: Json = False,
 ) -> None:
     """Show each layer's method, estimated time and memory, without running it."""
-    request = request_from(given(settings, hires, inputs))
+    request = request_from(options)
     from sdcli.pipeline.devices import open_planner
     from sdcli.pipeline.report import MIB, memory_in_mib
 
-    planner = open_planner(**vars(device), notify=notice)
-    engine = open_engine(model, DeviceOptions("cpu"), folders, default_model="seeded:sd1")  # only for its graphs
+    planner = open_planner(DeviceSettings(**device), notice)
+    engine = open_engine({"model": "seeded:sd1", **model, **ON_CPU})
     planned = planner.plan(engine.stages(request))
     if not json:
         result(_describe(planned, planner.name))

@@ -2,26 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sdcli.commands.console import notice, table
-from sdcli.commands.options import DeviceOptions, FolderOptions, ModelOptions, given
+from sdcli.commands.options import Given
 
 if TYPE_CHECKING:
     from sdcli import Engine, Report
 
+ON_CPU = {"device": "cpu", "arch": None, "max_vram": None}  # for an engine that only reads headers and builds graphs
 
-def open_engine(
-    model: ModelOptions,
-    device: DeviceOptions,
-    folders: FolderOptions | None = None,
-    *,
-    default_model: str | None = None,
-    notify: Callable[[str], None] | None = None,
-) -> "Engine":
+
+def open_engine(options: Given, notify: Callable[[str], None] | None = None) -> "Engine":
     from sdcli import load
 
-    options: dict[str, Any] = {"model": default_model} | given(model, device, folders or FolderOptions())
     engine = load(**options, notify=notify or lru_cache(notice))  # each notice is given once
     notice(f"{engine.model.name}: {engine.model.settings.describe()}")
     return engine

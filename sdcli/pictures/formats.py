@@ -75,4 +75,4 @@ def _after(prefix: bytes, value: object, encoding: str = "utf-8") -> str:
 def read_record(path: Path) -> tuple[Record, list[str]] | None:
     """How a picture was made, and its settings that sdcli cannot honour."""
     text, ours = read_texts(path)
-    return (Record.from_json(ours), []) if ours else parameters.read(text)
+    return Record.from_json(ours) if ours else parameters.read(text)

@@ -2,21 +2,28 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from sdcli import __version__
 from sdcli.errors import RequestError
 from sdcli.pictures.record import Record, Source
-from sdcli.request import checked
-from sdcli.sampling.names import SAMPLERS, SCHEDULERS, sampler_named, scheduler_named
+from sdcli.request import SETTINGS
+from sdcli.sampling.names import SAMPLERS
+from sdcli.settings.declare import Setting, Webui
 
 _NEGATIVE = "Negative prompt:"
 _SINGLE_FILES = {"model": "Model", "diffusion_model": "Diffusion model", "vae": "VAE"}
 _LISTED_FILES = {"lora": "Lora hashes", "embedding": "TI hashes"}
 CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _PAIR = re.compile(r'\s*+(\w[\w \-/]*+):\s*+("(?:\\.|[^\\"])*+"|[^,]*+)(?:,|$)')
+_AS_WE_DO = {("Schedule type", "Automatic"), ("Hires upscaler", "Latent"), ("ENSD", "0"), ("Eta", "1"), ("Eta", "1.0")}
+
+_BY_KEY: dict[str, list[tuple[Setting, Webui]]] = {}
+for _setting in SETTINGS.values():
+    if _setting.webui:
+        _BY_KEY.setdefault(_setting.webui.key, []).append((_setting, _setting.webui))
 
 
 def write(record: Record) -> str:
@@ -37,64 +44,42 @@ def _quoted(value: object) -> str:
 
 def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     settings = record.settings
-    yield "Steps", settings["steps"]
-    yield "Sampler", SAMPLERS[settings["sampler"]].label
-    yield "Schedule type", SCHEDULERS[settings["scheduler"]].label
-    yield "CFG scale", settings["cfg_scale"]
-    yield "Seed", settings["seed"]
-    yield "Size", f"{settings['width']}x{settings['height']}"
+    values = {key: _written(key, settings) for key in _BY_KEY}
+    if settings["hires"]:
+        values |= {"Denoising strength": settings["hires_denoising_strength"], "Hires upscaler": "Latent"}
+        if values["Hires resize"]:
+            del values["Hires upscale"]
+    for key in ("Steps", "Sampler", "Schedule type", "CFG scale", "Seed", "Size"):  # readers expect these first
+        yield key, values.pop(key)
     # Some readers split at every comma and colon, quoted or not.
     sources = [(role, re.sub("[,:]+", "-", name), digest) for role, name, digest in record.sources]
     for role, name, digest in sources:
         if role in _SINGLE_FILES:
             yield f"{_SINGLE_FILES[role]} hash", digest
             yield _SINGLE_FILES[role], name
-    yield "Denoising strength", settings.get("hires_denoising_strength", settings.get("strength"))
-    yield "Clip skip", settings["clip_skip"] if settings["clip_skip"] != 1 else None
-    yield "RNG", {"cuda": "NV", "cpu": "CPU"}[settings["rng"]]
-    yield "Tiling", settings["circular"] or None
-    if settings["hires"]:
-        if settings["hires_width"] or settings["hires_height"]:
-            yield "Hires resize", f"{settings['hires_width'] or 0}x{settings['hires_height'] or 0}"
-        else:
-            yield "Hires upscale", settings["hires_scale"]
-        yield "Hires steps", settings["hires_steps"]
-        yield "Hires upscaler", "Latent"
-    yield "CFG Rescale", settings["cfg_rescale"] or None
+    yield from values.items()
     for listed, key in _LISTED_FILES.items():
         yield key, ", ".join(f"{name}: {digest}" for role, name, digest in sources if role == listed)
-    yield "Emphasis", "No norm" if settings["emphasis"] == "no_norm" else None
     yield "Version", f"sdcli {__version__}"
 
 
-def _sides(prefix: str, text: str) -> dict[str, int]:
-    width, height = text.split("x")
-    return {f"{prefix}width": int(width), f"{prefix}height": int(height)}
+def _written(key: str, settings: Mapping[str, Any]) -> object:
+    value, *others = (settings.get(setting.name) for setting, _ in _BY_KEY[key])
+    if others:  # a size
+        return f"{value or 0}x{others[0] or 0}" if value or others[0] else None
+    [(_, webui)] = _BY_KEY[key]
+    label = next((label for label, ours in webui.labels.items() if ours == value), value)
+    return None if value == webui.implied else label
 
 
-def _sampler(text: str) -> dict[str, str]:
-    sampler, scheduler = sampler_named(text)
-    return {"sampler": sampler} | ({"scheduler": scheduler} if scheduler else {})
-
-
-_READERS: Mapping[str, Callable[[str], Mapping[str, Any]]] = {
-    "Steps": lambda text: {"steps": int(text)},
-    "Sampler": _sampler,
-    "Schedule type": lambda text: {} if text == "Automatic" else {"scheduler": scheduler_named(text)},
-    "CFG scale": lambda text: {"cfg_scale": float(text)},
-    "CFG Rescale": lambda text: {"cfg_rescale": float(text)},
-    "Seed": lambda text: {"seed": int(text)},
-    "Size": lambda text: _sides("", text),
-    "Denoising strength": lambda text: {"strength": float(text)},
-    "Clip skip": lambda text: {"clip_skip": int(text)},
-    "RNG": lambda text: {"rng": {"NV": "cuda", "GPU": "cuda", "CPU": "cpu"}[text]},
-    "Tiling": lambda text: {"circular": text == "True"},
-    "Hires upscale": lambda text: {"hires": True, "hires_scale": float(text)},
-    "Hires resize": lambda text: {"hires": True, **_sides("hires_", text)},
-    "Hires steps": lambda text: {"hires_steps": int(text)},
-    "Emphasis": lambda text: {"emphasis": {"Original": "original", "No norm": "no_norm"}[text]},
-}
-_AS_WE_DO = {("Hires upscaler", "Latent"), ("ENSD", "0"), ("Eta", "1"), ("Eta", "1.0")}
+def _parsed(key: str, text: str) -> dict[str, Any]:
+    settings = {}
+    for (setting, webui), part in zip(_BY_KEY[key], text.split("x") if _BY_KEY[key][1:] else [text], strict=True):
+        value = part == "True" if setting.kind is bool else setting.kind(part) if setting.kind in (int, float) else part
+        settings[setting.name] = setting.check(webui.labels.get(part, value))
+        if setting.needs and SETTINGS[setting.needs].kind is bool:  # webui writes no key for the switch itself
+            settings[setting.needs] = True
+    return settings
 
 
 def read(text: str) -> tuple[Record, list[str]] | None:
@@ -114,10 +99,13 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     unhonoured = []
     for key, value in pairs.items():
         try:
-            settings |= {name: checked(name, part) for name, part in _READERS[key](value).items()}
+            settings |= _parsed(key, value)
         except (KeyError, ValueError, RequestError):
             if (key, value) not in _AS_WE_DO:
                 unhonoured.append(f"{key}: {value[:60]}")
+    if " " in settings.get("sampler", ""):  # older names include the schedule
+        settings["sampler"], joined = settings["sampler"].split()
+        settings.setdefault("scheduler", joined)
     if settings.get("sampler", "").endswith("sde") and not is_ours:
         unhonoured.append(f"the Brownian noise of {SAMPLERS[settings['sampler']].label}")
     if settings.get("hires") and "strength" in settings:

@@ -4,13 +4,14 @@ import io
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sdcli.errors import FileError
-from sdcli.request import MAX_SIDE
+from sdcli.settings.declare import InputPicture
+from sdcli.settings.sampling import MAX_SIDE
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 
@@ -20,19 +21,20 @@ def is_picture(path: Path) -> bool:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(source: InputPicture) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
-    too_large = FileError(f"{path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first.")
+    path = source if isinstance(source, Path) else "that was passed"
+    too_large = FileError(
+        f"The picture {path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first."
+    )
     try:
-        # Given a path, Pillow maps a raw TIFF into memory, and gets a rotated one's rows wrong.
-        with (
-            warnings.catch_warnings(action="ignore"),
-            path.open("rb") as file,
-            Image.open(file, "r", _FORMATS) as image,
-        ):
+        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+            image = source
+            if isinstance(image, Path):  # given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong
+                image = stack.enter_context(Image.open(stack.enter_context(image.open("rb")), "r", _FORMATS))
             if image.width * image.height > MAX_SIDE**2:
                 raise too_large
-            yield image
+            yield image.copy() if image is source else image
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -41,9 +43,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise FileError(f"Cannot read the picture {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def read_picture(path: Path) -> Image.Image:
+def read_picture(source: InputPicture) -> Image.Image:
     """Upright RGB, with transparency on white. An RGB colour profile stays in `info`, and nothing else does."""
-    with opened(path) as image:
+    with opened(source) as image:
         rgba = _upright_rgba(image)
         profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
     picture = Image.new("RGB", rgba.size, "white")
@@ -53,9 +55,9 @@ def read_picture(path: Path) -> Image.Image:
     return picture
 
 
-def read_mask(path: Path, size: tuple[int, int]) -> Image.Image:
+def read_mask(source: InputPicture, size: tuple[int, int]) -> Image.Image:
     """255 where to repaint and 0 elsewhere. As in webui, a mask with transparent parts is read from its alpha."""
-    with opened(path) as image:
+    with opened(source) as image:
         rgba = _upright_rgba(image)
     alpha = rgba.getchannel("A")
     levels = alpha if any(alpha.histogram()[:128]) else rgba.convert("L")

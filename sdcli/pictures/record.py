@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from sdcli.errors import FileError, RequestError
-from sdcli.request import checked
+from sdcli.request import SETTINGS
+from sdcli.settings.declare import Setting, settings_of
+from sdcli.settings.load import LoadSettings
 
 VERSION = 1
-MODEL_OPTIONS = ("prediction", "type")
-UNRECORDED = ("init_img", "mask", "batch_count")
 
 
 class Source(NamedTuple):
@@ -33,18 +33,19 @@ class Record:
         return json.dumps(whole, ensure_ascii=False)
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
+    def from_json(cls, text: str) -> tuple[Self, list[str]]:
+        """The record, and the settings that this version cannot honour."""
+        unhonoured: list[str] = []
         try:
             whole = json.loads(text)
             if whole["version"] > VERSION:
                 raise FileError("The picture was made by a later sdcli. Upgrade to read its settings.")
-            settings = {name: checked(name, value) for name, value in whole["settings"].items()}
+            settings = dict(_honoured(whole["settings"], SETTINGS, unhonoured))
             sources = tuple(Source(*(str(source[key]) for key in Source._fields)) for source in whole["sources"])
-            options = {name: str(whole["model"][name]) for name in MODEL_OPTIONS if name in whole["model"]}
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, RequestError) as error:
+            options = dict(_honoured(whole["model"], settings_of(LoadSettings), unhonoured))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise FileError(f"The picture's record of its settings is damaged: {error}") from error
-        # A picture describes itself. It does not get to name files, or to order more pictures.
-        return cls({name: settings[name] for name in settings if name not in UNRECORDED}, sources, options)
+        return cls(settings, sources, options), unhonoured
 
     def differences(self, later: "Record") -> Iterator[str]:
         """A sentence for each of this picture's files that the later picture was not made with."""
@@ -54,3 +55,12 @@ class Record:
             if not any(other.hash[:10] == digest[:10] if digest else other.name == name for other in rivals):
                 used = ", ".join(f"{other.name} ({other.hash or 'no hash'})" for other in rivals) or "none"
                 yield f"The {role} differs: that picture used {name} ({digest or 'no hash'}), and this run {used}."
+
+
+def _honoured(values: Mapping[str, Any], known: Mapping[str, Setting], others: list[str]) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        try:
+            if known[name].recorded:  # a picture does not get to name files, or to order more pictures
+                yield name, known[name].check(value)
+        except (KeyError, RequestError):
+            others.append(f"{name[:60]}: {str(value)[:60]}")

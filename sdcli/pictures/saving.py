@@ -19,7 +19,7 @@ class Destination:
     """What `--output` means: one file, or numbered names that carry on from the highest in their folder."""
 
     def __init__(self, output: str, *, several: bool, overwrite: bool = False, label: str = "") -> None:
-        path = Path(output).expanduser() if output.startswith("~/") else Path(output)
+        path = Path(output)
         is_folder = not path.suffix or output.endswith(("/", os.sep)) or os.path.isdir(path)
         self._path = path / "sdcli.png" if is_folder else path
         self._path = self._path.with_stem(self._path.stem + label)

@@ -17,8 +17,9 @@ from sdcli.pipeline.steps import Pipeline
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse
-from sdcli.request import SEEDS, Request
+from sdcli.request import Request
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels
+from sdcli.settings.sampling import SEEDS
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Engine:
             *(file.path for files in self.model.files.values() for file in files),
             *(lora.contents.file.path for lora in self._loras_of(request)),
             *(file.path for prompt in prompts for file in self._reader.read(parse(prompt))[1]),
-            *(path for path in (request.init_img, request.mask) if path is not None),
+            *(path for path in request.named("picture") if isinstance(path, Path)),
         ]
 
     def _settle(self, request: Request) -> Job:

@@ -12,9 +12,10 @@ from sdcli.models.model import Model
 from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.prompts.chunks import Chunk, PromptReader
 from sdcli.prompts.syntax import parse
-from sdcli.request import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS, Request, checked
+from sdcli.request import Request, checked
 from sdcli.sampling.names import USUAL_SCHEDULER, sampler_named, scheduler_named
 from sdcli.sampling.schedules import NoiseLevels
+from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS
 
 _LCM_LEVELS = 50
 

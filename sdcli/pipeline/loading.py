@@ -4,12 +4,12 @@ import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 from sdcli.errors import RequestError
-from sdcli.pipeline.devices import check_device, open_device
+from sdcli.pipeline.devices import open_device
 from sdcli.prompts.library import Library
+from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
     from sdcli.pipeline.engine import Engine
@@ -28,28 +28,13 @@ def weight_format(type: str) -> str:
         raise RequestError(f"--type {error}") from None
 
 
-def load(
-    model: StrPath | None = None,
-    *,
-    vae: StrPath | None = None,
-    diffusion_model: StrPath | None = None,
-    prediction: Literal["eps", "v", "x0"] | None = None,
-    type: str | None = None,
-    lora_model_dir: StrPath = ".",
-    embd_dir: StrPath | None = None,
-    device: str = "auto",
-    arch: str | None = None,
-    max_vram: float | None = None,
-    notify: Callable[[str], None] = _log.warning,
-) -> "Engine":
-    """The arguments are the command line's options. Weights go to the device with the first request."""
-    check_device(device, arch, max_vram)
-    if prediction not in (None, "eps", "v", "x0"):
-        raise RequestError(f"prediction must be one of eps, v, x0, not {prediction!r}.")
-    loras = Library("LoRA", "--lora-model-dir", Path(lora_model_dir))
-    embeddings = Library("embedding", "--embd-dir", None if embd_dir is None else Path(embd_dir))
+def load(model: StrPath | None = None, *, notify: Callable[[str], None] = _log.warning, **options: Any) -> "Engine":
+    """`options` are the command line's, as `LoadSettings` has them. Weights go to the device with the first request."""
+    settings = LoadSettings(model=None if model is None else os.fspath(model), **options)
+    loras = Library("LoRA", "--lora-model-dir", settings.lora_model_dir)
+    embeddings = Library("embedding", "--embd-dir", settings.embd_dir)
     opener = ThreadPoolExecutor(1)
-    backend = opener.submit(open_device, device, arch, max_vram, notify=notify)
+    backend = opener.submit(open_device, settings, notify)
     opener.shutdown(wait=False)
 
     # Creating a CUDA context takes long enough to hide these imports, the model's header and the first graphs.
@@ -57,12 +42,12 @@ def load(
     from sdcli.pipeline.engine import Engine
 
     loaded = load_model(
-        DEFAULT_MODEL if model is None else os.fspath(model),
-        vae=None if vae is None else os.fspath(vae),
-        diffusion_model=None if diffusion_model is None else os.fspath(diffusion_model),
-        weight_type=type and weight_format(type),
-        prediction=prediction,
+        DEFAULT_MODEL if settings.model is None else settings.model,
+        vae=settings.vae,
+        diffusion_model=settings.diffusion_model,
+        weight_type=settings.type and weight_format(settings.type),
+        prediction=settings.prediction,
         probe_on=backend.result,
     )
-    options = {name: value for name, value in {"prediction": prediction, "type": type}.items() if value is not None}
+    options = {name: value for name, value in settings.recorded().items() if value is not None}
     return Engine(loaded, backend.result, loras=loras, embeddings=embeddings, model_options=options, notify=notify)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from sdcli.files import atomic_write, name_as_text
 from sdcli.pictures import formats
-from sdcli.pictures.record import UNRECORDED, Record, Source
+from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
 
 
@@ -34,14 +34,8 @@ class Picture:
 
     def record(self) -> Record:
         """Waits for the hashes of files that are new to sdcli."""
-        settings = {
-            name: value
-            for name, value in vars(self.request).items()
-            if name not in UNRECORDED
-            and (self.request.hires or not name.startswith("hires_"))
-            and (self.request.init_img is not None or name != "strength")
-        }
-        return Record(settings, tuple(source.resolved() for source in self._sources), self._model_options)
+        sources = tuple(source.resolved() for source in self._sources)
+        return Record(self.request.recorded(), sources, self._model_options)
 
     def encode(self, extension: str = ".png", *, metadata: bool = True) -> bytes:
         """The bytes of a .png, .jpg or .webp file."""

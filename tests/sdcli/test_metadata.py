@@ -85,7 +85,7 @@ def test_text_cannot_pose_as_a_setting(prompt, negative, name):
     settings = RECORD.settings | {"prompt": prompt, "negative_prompt": negative}
     record = Record(settings, (Source("model", name, "0123456789"),))
     text = parameters.write(record)
-    assert Record.from_json(record.to_json()) == record
+    assert Record.from_json(record.to_json()) == (record, [])
     assert text.count("Negative prompt:") == bool(negative) and text.count("Steps:") == 1 and "\x1b" not in text
     found, unhonoured = parameters.read(text)
     assert (found.settings["seed"], found.settings["sampler"], unhonoured) == (42, "dpm++2m", [])
@@ -120,7 +120,14 @@ def test_any_text_is_read_or_passed_over(text):
 def test_a_record_cannot_name_files_or_ask_for_more_pictures():
     settings = {"seed": 1, "init_img": "private.png", "batch_count": 999}
     whole = {"version": 1, "settings": settings, "sources": [], "model": {"model": "other", "type": "q8_0"}}
-    assert Record.from_json(json.dumps(whole)) == Record({"seed": 1}, (), {"type": "q8_0"})
+    assert Record.from_json(json.dumps(whole)) == (Record({"seed": 1}, (), {"type": "q8_0"}), [])
+
+
+def test_a_later_versions_settings_are_not_honoured():
+    settings = {"seed": 1, "sparkle": 3, "sampler": "future", "rng": "dice"}
+    whole = {"version": 1, "settings": settings, "sources": [], "model": {"glow": "on"}}
+    unhonoured = ["sparkle: 3", "sampler: future", "rng: dice", "glow: on"]
+    assert Record.from_json(json.dumps(whole)) == (Record({"seed": 1}), unhonoured)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,70 @@
+"""The keywords of `sdcli.load`: what all requests to one engine share."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from sdcli.errors import RequestError
+from sdcli.settings.declare import Group, Setting
+
+_Unrecorded = partial(Setting, recorded=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Group):
+    title = "Model"
+
+    model: Annotated[
+        str | None,
+        Setting(
+            "A file, a diffusers folder, a Hugging Face id, demo, seeded:sd1, seeded:sd2 or seeded:sdxl. "
+            "Default: SD 1.5 from Hugging Face; seeded:sd1 for plan and bench.",
+            ["--model", "-m"],
+            names="model",
+            typer={"envvar": "SDCLI_MODEL"},
+        ),
+    ] = None
+    vae: Annotated[str | None, Setting("Another VAE: a file, a folder or a Hugging Face id.", names="model")] = None
+    diffusion_model: Annotated[str | None, Setting("Another UNet, with the model's other parts.", names="model")] = None
+    prediction: Annotated[Literal["eps", "v", "x0"] | None, Setting("The UNet's target. Default: the file's.")] = None
+    type: Annotated[str | None, Setting("Quantize at load: q8_0, q5_1, q5_0, q4_1 or q4_0.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderSettings(Group):
+    title = "Prompt"
+
+    lora_model_dir: Annotated[Path, Setting("Where <lora:name:0.8> is looked for.", names="path")] = Path()
+    embd_dir: Annotated[Path | None, Setting("Where embeddings are looked for, by file name.", names="path")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Group):
+    title = "Device"
+
+    device: Annotated[str, _Unrecorded("auto, cpu, cuda or cuda:N.")] = "auto"
+    arch: Annotated[
+        str | None, _Unrecorded("Use the kernels and limits of this architecture.", typer={"metavar": "sm_XX"})
+    ] = None
+    max_vram: Annotated[
+        float | None,
+        _Unrecorded("Cap on all memory taken on the card. Default: what is free.", typer={"metavar": "GIB"}),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
+            raise RequestError(f"There is no device {self.device!r}. Choose from auto, cpu, cuda and cuda:N.")
+        if self.arch is not None and not re.fullmatch(r"sm_[0-9]{2,3}", self.arch):
+            raise RequestError(f"--arch takes a name such as sm_86, not {self.arch!r}.")
+        if self.arch is not None and self.device == "cpu":
+            raise RequestError("--arch names a GPU architecture, so it cannot go with --device cpu.")
+        if self.max_vram is not None and not 0 < self.max_vram < 2**20:
+            raise RequestError(f"--max-vram must be a number of GiB above 0, not {self.max_vram:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(DeviceSettings, FolderSettings, ModelSettings):
+    pass

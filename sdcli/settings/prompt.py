@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from sdcli.errors import RequestError
+from sdcli.prompts.syntax import parse
+from sdcli.settings.declare import Group, Setting, Webui
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings(Group):
+    title = "Prompt"
+
+    prompt: Annotated[str, Setting("What to draw, in webui's syntax.", ["--prompt", "-p"])] = ""
+    negative_prompt: Annotated[str, Setting("What to avoid.", ["--negative-prompt", "-n"])] = ""
+    clip_skip: Annotated[
+        int | None,
+        Setting(
+            "The text encoder's layer, from the end.", range=(1, 32), unset=-1, webui=Webui("Clip skip", implied=1)
+        ),
+    ] = None
+    emphasis: Annotated[
+        Literal["original", "no_norm"],
+        Setting(
+            "no_norm applies (weights) without restoring the mean.",
+            webui=Webui("Emphasis", {"Original": "original", "No norm": "no_norm"}, implied="original"),
+        ),
+    ] = "original"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse(self.prompt)
+        if parse(self.negative_prompt).loras:
+            raise RequestError("A LoRA changes the whole model, so its tag belongs in the prompt, not the negative.")
