@@ -1,5 +1,7 @@
 """The program's entry. It imports nothing slow, so that it can be stopped cleanly from its first moment."""
 
+import atexit
+import gc
 import signal
 import sys
 from time import monotonic
@@ -10,6 +12,9 @@ _CLEAN_UP_SECONDS = 1.0
 
 
 def main() -> NoReturn:
+    # Imports and plans make many objects and almost no garbage, so collecting is rarer, and left out at the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     stops: list[float] = []
 
     def stop(*_: object) -> None:
