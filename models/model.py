@@ -1,6 +1,6 @@
 """A loaded model: the graphs of its networks, and the arrays that they take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from sdcli.models.settings import Settings
 from sdcli.models.tokenizer import END, POSITIONS, START, VOCABULARY
 from sdcli.models.weights import Weights
 
+Network = Callable[..., Graph]  # builds a graph for the sizes that it is given
 Token = int | Mapping[str, Floats]  # an id, or a learned vector for each text encoder
 
 
@@ -39,6 +40,15 @@ class Model:
     settings: Settings
     files: Mapping[str, tuple[WeightsFile, ...]]  # by the option that named them: "model", "vae", "diffusion_model"
     vae_name: str | None = None
+
+    @property
+    def networks(self) -> Mapping[str, Network]:
+        return {
+            "text": self.text_graph,
+            "unet": self.unet_graph,
+            "encoder": self.encoder_graph,
+            "decoder": self.decoder_graph,
+        }
 
     @property
     def family(self) -> Family:

@@ -4,19 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "Error", "Picture", "Report", "Request", "Result", "load"]
+__all__ = [
+    "Cancelled", "Device", "Engine", "Error", "NoticeEvent", "Picture", "ProgressEvent", "Report", "Request", "Result",
+    "load",
+]  # fmt: skip
 
 if TYPE_CHECKING:
+    from sdcli.errors import Cancelled
     from sdcli.kernels.errors import Error
+    from sdcli.pipeline.device import Device
     from sdcli.pipeline.engine import Engine, Result
-    from sdcli.pipeline.loading import load
+    from sdcli.pipeline.events import NoticeEvent, ProgressEvent
     from sdcli.pipeline.picture import Picture
     from sdcli.pipeline.report import Report
+    from sdcli.pipeline.startup import load
     from sdcli.request import Request
 else:
     _HOMES = {
-        "Engine": "pipeline.engine", "Result": "pipeline.engine", "load": "pipeline.loading", "Picture": "pipeline.picture",
-        "Report": "pipeline.report", "Error": "kernels.errors", "Request": "request",
+        "Engine": "pipeline.engine", "Result": "pipeline.engine", "load": "pipeline.startup", "Picture": "pipeline.picture",
+        "Report": "pipeline.report", "Error": "kernels.errors", "Request": "request", "Cancelled": "errors",
+        "Device": "pipeline.device", "NoticeEvent": "pipeline.events", "ProgressEvent": "pipeline.events",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -17,7 +17,18 @@ class FileError(Error):
 
 
 class NumericError(Error):
-    """A stage gave NaN or infinity."""
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+
+    def __str__(self) -> str:
+        return (
+            f"The {self.stage} stage gave NaN or infinity, so no picture was made. "
+            "The model or a LoRA may be damaged, or a weight far too large."
+        )
+
+
+class Cancelled(Error):
+    """A listener raises it to stop a job."""
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

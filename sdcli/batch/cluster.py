@@ -18,7 +18,7 @@ from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.engine import Engine
-from sdcli.pipeline.loading import load
+from sdcli.pipeline.startup import load
 
 _CALLS_AT_ONCE = 3  # on an actor: one picture is drawn while others are encoded and sent
 _CONNECT_SECONDS = 10

@@ -22,8 +22,8 @@ class Measurement:
 
 
 def measure(backend: Backend, name: str, stage: Stage, progress: Progress, *, profile: bool) -> Measurement:
-    plan = backend.plan({name: stage})
-    program = backend.load(plan, progress).programs[name]
+    loaded = backend.load(backend.plan({name: stage}), progress)
+    plan, program = loaded.plan, loaded.programs[name]
     inputs = random_inputs(backend, stage.graph)
 
     def seconds_per_call(calls: int) -> float:

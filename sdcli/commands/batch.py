@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit
 
+from sdcli.commands.common import ON_CPU, describe, open_engine
 from sdcli.commands.console import ProgressBar, notice, print_json, result, write
 from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, RequestOptions, panel, spread
-from sdcli.commands.session import ON_CPU, describe, open_engine
 from sdcli.errors import RequestError
 from sdcli.request import Request, check_effect
 from sdcli.settings.load import LoadSettings
@@ -73,7 +73,7 @@ def batch(
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
             engine = open_engine(loading if ray is None else loading | ON_CPU, notify)
             stamps = check(lines, engine)
-            report.device = engine.backend.name  # a missing GPU ends the run here, and does not fail each job
+            report.device = engine.device.backend.name  # a missing GPU ends the run here, and does not fail each job
         shared = ascii((engine.model.name, record_of(engine.model.settings), settings.type, metadata))
         run = Run(
             manifest,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Option, Typer
 
+from sdcli.commands.common import budget_line, open_engine
 from sdcli.commands.console import ProgressBar, notice, print_json, result, table
 from sdcli.commands.options import Given, Json, offer, spread
-from sdcli.commands.session import budget_line, open_engine
 from sdcli.errors import RequestError
 from sdcli.request import Request
 from sdcli.settings.load import DeviceSettings, FolderSettings, LoadSettings
@@ -50,23 +50,24 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
 
         engine = open_engine({"model": "seeded:sd1", **loading})
         request = engine.settle(Request(**options, cfg_scale=7))
-        work = engine.stages(request)[stage]
+        work = engine.job(request).stages[stage]
         # A guided step shares its first layers between the halves; the textbook count has them twice.
-        flop = len(work.graph.outputs) * engine.stages(replace(request, cfg_scale=1))[stage].graph.flop
+        flop = len(work.graph.outputs) * engine.job(replace(request, cfg_scale=1)).stages[stage].graph.flop
+        backend = engine.device.borrow()
         methods = get_args(ConvMethod) if conv_method == "all" else (conv_method,)
         rows = []
         for number, method in enumerate(methods, 1):
             notice(f"Timing {method} ({number} of {len(methods)})")
             with ProgressBar() as progress:
-                measured = measure(engine.backend, stage, replace(work, method=method), progress, profile=profile)
+                measured = measure(backend, stage, replace(work, method=method), progress, profile=profile)
             row = {"conv_method": method, "width": request.width, "height": request.height, "ms": measured.ms}
             row |= {"tflops": flop / measured.ms / 1e9, "scratch_mib": measured.scratch_bytes / 2**20}
             row["concessions"] = list(measured.concessions)
             rows.append(row | ({"layers": _layer_rows(measured.profile)} if profile else {}))
         if json:
-            print_json({"device": engine.backend.name, "rows": rows})
+            print_json({"device": backend.name, "rows": rows})
         else:
-            _show_network(f"{name} of {engine.model.name}, {request.width}x{request.height}", engine.backend.name, rows)
+            _show_network(f"{name} of {engine.model.name}, {request.width}x{request.height}", backend.name, rows)
 
 
 _network_command("vae", "decode", "Time one decode.")
@@ -79,11 +80,11 @@ def kernels(device: Annotated[Given, offer(DeviceSettings)], only: Only = None, 
     """Time single kernels on standard shapes."""
     from sdcli.bench.cases import KERNELS
     from sdcli.bench.kernels import measure
-    from sdcli.pipeline.devices import open_device
+    from sdcli.pipeline.device import open_backend
 
     if unknown := [name for name in only or () if name not in KERNELS]:
         raise RequestError(f"There is no kernel {unknown[0]!r}. Choose from {', '.join(KERNELS)}.")
-    backend = open_device(DeviceSettings(**device), notice)
+    backend = open_backend(DeviceSettings(**device), notice)
     with ProgressBar() as progress:
         rows = [row for kernel in dict.fromkeys(only or KERNELS) for row in measure(backend, kernel, progress)]
     if json:

@@ -27,7 +27,7 @@ def convert(
     from sdcli.kernels.formats import is_quantized
     from sdcli.models.export import export, misfits
     from sdcli.models.load import load_model
-    from sdcli.pipeline.loading import weight_format
+    from sdcli.pipeline.startup import weight_format
 
     format, output, settings = weight_format(type), Path(expanduser(output)), ModelSettings(**parts)
     as_gguf = output.suffix.lower() == ".gguf"

@@ -7,9 +7,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
+from sdcli.commands.common import describe, open_engine
 from sdcli.commands.console import ProgressBar, notice, print_json, result
 from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
-from sdcli.commands.session import describe, open_engine
 from sdcli.errors import FileError, RequestError
 from sdcli.pictures.record import Record
 from sdcli.request import Request, request_from

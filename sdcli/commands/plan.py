@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
+from sdcli.commands.common import ON_CPU, budget_line, open_engine
 from sdcli.commands.console import notice, print_json, result, table
 from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
-from sdcli.commands.session import ON_CPU, budget_line, open_engine
 from sdcli.request import request_from
 from sdcli.settings.load import DeviceSettings, LoadSettings
 
@@ -22,12 +22,13 @@ def plan(
 ) -> None:
     """Show each layer's method, estimated time and memory, without running it."""
     request = request_from(options)
-    from sdcli.pipeline.devices import open_planner
-    from sdcli.pipeline.report import MIB, memory_in_mib
+    from sdcli.pipeline.device import open_planner
+    from sdcli.pipeline.report import MIB
 
     planner = open_planner(DeviceSettings(**device), notice)
     engine = open_engine({"model": "seeded:sd1", **model, **ON_CPU})
-    planned = planner.plan(engine.stages(request))
+    job = engine.job(request)
+    planned = planner.plan(job.stages)
     if not json:
         result(_describe(planned, planner.name))
         return
@@ -36,8 +37,8 @@ def plan(
         | {"scratch_mib": layer.scratch_bytes / MIB}
         for layer in planned.layers
     ]
-    memory, concessions = memory_in_mib(planned.memory), list(planned.concessions)
-    print_json({"device": planner.name, "layers": layers, "memory": memory, "concessions": concessions})
+    needs = job.needs(planned)
+    print_json({"device": planner.name, "layers": layers, "memory": needs.memory, "concessions": needs.concessions})
 
 
 def _describe(planned: "Plan", device: str) -> str:

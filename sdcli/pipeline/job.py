@@ -1,134 +1,114 @@
-"""A request with nothing left open: the model's defaults filled in, prompts tokenized, input pictures read."""
+"""A job is a list of steps. It plans their graphs together, and runs them for one seed after another."""
 
-import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from typing import ClassVar
 
+import numpy as np
 from PIL import Image
 
-from sdcli.errors import RequestError
-from sdcli.models.containers.file import WeightsFile
-from sdcli.models.model import Model
-from sdcli.pictures.reading import read_mask, read_picture
-from sdcli.prompts.chunks import Chunk, PromptReader
-from sdcli.prompts.syntax import parse
-from sdcli.request import Request, checked
-from sdcli.sampling.names import USUAL_SCHEDULER, sampler_named, scheduler_named
-from sdcli.sampling.schedules import NoiseLevels
-from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS
+from sdcli.errors import NumericError
+from sdcli.kernels.backend import Array, Backend, Plan, Program, Stage
+from sdcli.kernels.graph import Graph
+from sdcli.kernels.weights import Floats
+from sdcli.models.model import Conditioning
+from sdcli.pipeline.device import Device
+from sdcli.pipeline.events import Listener, ProgressEvent
+from sdcli.pipeline.report import MIB, Report
 
-_LCM_LEVELS = 50
+# From a network and its arguments to a function that builds that graph once.
+Graphs = Callable[..., Callable[[], Graph]]
 
 
-@dataclass(frozen=True)
-class Pass:
-    """One run of the sampler."""
-
-    size: tuple[int, int]  # width and height, as asked for
-    sigmas: Sequence[float]
-
-    @property
-    def canvas(self) -> tuple[int, int]:
-        """Height and width as the networks see them: the next multiples of 8."""
-        return -(-self.size[1] // 8) * 8, -(-self.size[0] // 8) * 8
+def graph_cache() -> Graphs:
+    """Keeps recent graphs, since back ends know a plan or a program by its graph's identity."""
+    return lru_cache(32)(lambda network, *arguments, **options: cache(partial(network, *arguments, **options)))
 
 
 @dataclass(frozen=True)
+class State:
+    """What a step hands to the next. It is on the host, so no stage pays for another's arrays."""
+
+    seed: int = 0
+    image: Image.Image = field(default_factory=Image.Image)  # at first the input picture, at last the result
+    values: Floats | None = None  # a latent, or a picture in floats. None while there is only noise to start from
+    repaint: Floats | None = None  # 1 on the latent's cells under the mask
+    prompts: Sequence[Conditioning] = ()
+    unet_inputs: Mapping[str, Floats] = field(default_factory=dict)  # step-invariant ones, besides the prompts
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A job's loaded stages, by their names."""
+
+    backend: Backend
+    programs: Mapping[str, Program]
+    report: Report
+    emit: Listener
+
+    def call(self, stage: str, **inputs: Floats) -> dict[str, Floats]:
+        outputs = self.programs[stage](**{name: self.backend.upload(values) for name, values in inputs.items()})
+        return {name: self.download(stage, array) for name, array in outputs.items()}
+
+    def download(self, stage: str, array: Array) -> Floats:
+        values = self.backend.download(array)
+        if not np.isfinite(values).all():
+            raise NumericError(stage)
+        return values
+
+
+class Step:
+    category: ClassVar[str | None] = None  # the report's row for its time and memory
+    uses_seed: ClassVar[bool] = False  # the steps before the first that does run once for all pictures
+
+    def stages(self, graphs: Graphs) -> dict[str, Stage]:
+        """The graphs that it runs, with how to plan them."""
+        return {}
+
+    def run(self, state: State, runner: Runner) -> State:
+        raise NotImplementedError
+
+
 class Job:
-    request: Request  # with the defaults written out
-    seed: int
-    sampler: str
-    cfg_scale: float
-    guided: bool
-    prompts: Sequence[Sequence[Chunk]]  # the positive, then the negative if it has to be encoded
-    embeddings: Sequence[WeightsFile]
-    passes: Mapping[str, Pass]  # "sampling", then perhaps "hires"
-    picture: Image.Image | None
-    mask: Image.Image | None
+    def __init__(self, steps: Sequence[Step], graphs: Graphs, image: Image.Image | None = None) -> None:
+        self._steps, self._start = list(steps), State() if image is None else State(image=image)
+        needs = [(name, stage, step.category) for step in steps for name, stage in step.stages(graphs).items()]
+        self.stages = {name: stage for name, stage, _ in needs}  # in the order in which they first run
+        self._categories = {name: category for name, _, category in needs}
 
-    @property
-    def last_pass(self) -> Pass:
-        return [*self.passes.values()][-1]
+    def needs(self, plan: Plan) -> Report:
+        """A plan's memory and concessions. The stages of one category count as the largest of them."""
+        report, memory = Report(concessions=list(plan.concessions)), plan.memory
+        sizes = [(self._categories[name], size) for name, size in memory.stages.items()]
+        for name, size in [*sizes, ("weights", memory.weights), ("peak", memory.peak), ("host", memory.host)]:
+            report.memory[f"{name}_mib"] = max(round(size / MIB, 2), report.memory.get(f"{name}_mib", 0))
+        return report
 
-    @property
-    def unchanged_picture(self) -> Image.Image | None:
-        """The input, if nothing of it is to be repainted."""
-        is_idle = self.request.strength == 0 or (self.mask is not None and self.mask.getbbox() is None)
-        return self.picture if is_idle else None
+    def load(self, device: Device, report: Report, emit: Listener) -> Runner:
+        """Call it before each `run`, since another job may have used the device meanwhile."""
+        with report.timing("load"):
+            report.device = device.backend.name
+        programs: Mapping[str, Program] = {}
+        if self.stages:
+            plan, programs = device.load(self.stages, report, lambda *progress: _tell(emit, *progress))
+            report.add(self.needs(plan))
+        return Runner(device.backend, programs, report, emit)
 
+    def run(self, runner: Runner, seed: int) -> Image.Image:
+        def take(step: Step, state: State) -> State:
+            with runner.report.timing(step.category) if step.category else nullcontext():
+                return step.run(state, runner)
 
-def settle(
-    request: Request, model: Model, levels: NoiseLevels, reader: PromptReader, notify: Callable[[str], None]
-) -> Job:
-    usual = model.settings
-    steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
-    sampler, _ = sampler_named(request.sampler or usual.sampler or "dpm++2m")
-    scheduler = scheduler_named(request.scheduler or usual.scheduler or USUAL_SCHEDULER[sampler])
-    if scheduler == "lcm" and max(steps, request.hires_steps or 0) > _LCM_LEVELS:
-        raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
-    cfg_scale = (usual.cfg_scale or 7.0) if request.cfg_scale is None else request.cfg_scale
-    if cfg_scale == 0:
-        notify("A CFG scale of 0 is read as 1, which turns guidance off.")
-        cfg_scale = 1.0
-
-    guided = cfg_scale != 1 and not model.embeds_guidance
-    has_negative = bool(request.negative_prompt.strip())
-    if has_negative and not guided:
-        notify("The negative prompt has no effect, since this run makes no negative pass.")
-    texts = [request.prompt]
-    if guided and (has_negative or not model.family.zero_empty_negative):
-        texts.append(request.negative_prompt)
-    prompts, embeddings = [], []
-    for prompt in map(parse, texts):
-        chunks, used = reader.read(prompt)
-        prompts.append(chunks)
-        embeddings += used
-        for notice in prompt.notices:
-            notify(notice)
-
-    picture = mask = None
-    size = request.width or usual.size, request.height or usual.size
-    if request.init_img is not None:
-        picture = read_picture(request.init_img)
-        size = _resized(picture.size, request.width, request.height, "The input picture")
-        picture = picture.resize(size, Image.Resampling.LANCZOS)
-        mask = None if request.mask is None else read_mask(request.mask, size)
-        if mask is not None and mask.getbbox() is None:
-            notify("The mask has no white part, so nothing is repainted.")
-
-    strength = 1.0 if picture is None else request.strength
-    passes = {"sampling": Pass(size, levels.for_run(sampler, scheduler, steps, strength))}
-    if request.hires:
-        larger = _resized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
-        strength = request.hires_denoising_strength
-        passes["hires"] = Pass(
-            larger, levels.for_second_pass(sampler, scheduler, request.hires_steps or steps, strength)
-        )
-    if request.circular and any(side % 8 for each in passes.values() for side in each.size):
-        raise RequestError("A picture that tiles needs sides that are multiples of 8.")
-
-    seed = secrets.randbelow(RANDOM_SEEDS) if request.seed is None else request.seed
-    request = replace(
-        request,
-        width=size[0],
-        height=size[1],
-        steps=steps,
-        cfg_scale=cfg_scale,
-        sampler=sampler,
-        scheduler=scheduler,
-        seed=seed,
-    )
-    return Job(request, seed, sampler, cfg_scale, guided, prompts, [*dict.fromkeys(embeddings)], passes, picture, mask)
+        while self._steps[1:] and not self._steps[0].uses_seed:
+            self._start = take(self._steps[0], self._start)
+            del self._steps[0]
+        state = replace(self._start, seed=seed)
+        for step in self._steps:
+            state = take(step, state)
+        return state.image
 
 
-def _resized(
-    size: tuple[int, int], width: int | None, height: int | None, subject: str, scale: float = 1.0
-) -> tuple[int, int]:
-    """A side that is not given follows the other in proportion, or else the scale."""
-    scale = width / size[0] if width else height / size[1] if height else scale
-    width, height = width or round(size[0] * scale), height or round(size[1] * scale)
-    if min(width, height) < MIN_SIDE or max(width, height) > MAX_SIDE:
-        raise RequestError(
-            f"{subject} comes to {width}x{height}, and sides go from {MIN_SIDE} to {MAX_SIDE}. Ask for another size."
-        )
-    return width, height
+def _tell(emit: Listener, task: str, done: int, total: int) -> None:
+    emit(ProgressEvent(task, done, total))

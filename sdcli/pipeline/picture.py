@@ -10,6 +10,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from sdcli.files import atomic_write, name_as_text
+from sdcli.models.containers.file import WeightsFile
 from sdcli.pictures import formats
 from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
@@ -20,8 +21,16 @@ class PendingSource(NamedTuple):
     name: str
     hash: Future[str] | None
 
-    def resolved(self) -> Source:
-        return Source(self.role, name_as_text(self.name), self.hash.result() if self.hash else "")
+
+class UsedFile(NamedTuple):
+    role: str
+    files: Sequence[WeightsFile]  # several for a folder, and none for a seeded model
+    name: str | None = None
+
+    def hashed(self) -> PendingSource:
+        """It does not keep the file open, as a picture that held this object would."""
+        digest = self.files[0].short_hash(lora=self.role == "lora") if self.files else None
+        return PendingSource(self.role, name_as_text(self.name or self.files[0].path.stem), digest)
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Picture:
 
     def record(self) -> Record:
         """Waits for the hashes of files that are new to sdcli."""
-        sources = tuple(source.resolved() for source in self._sources)
+        sources = tuple(Source(role, name, digest.result() if digest else "") for role, name, digest in self._sources)
         return Record(self.request.recorded(), sources, self._model_options)
 
     def encode(self, extension: str = ".png", *, metadata: bool = True) -> bytes:

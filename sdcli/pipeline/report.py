@@ -4,27 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sdcli.kernels.backend import Memory
 
 MIB = 2**20
-_TIMED = ("load", "compile", "text", "encode", "sampling", "decode", "total")
-_STAGES = {
-    "text": ["text"],
-    "encode": ["encode", "hires_encode"],
-    "sampling": ["sampling", "hires"],
-    "decode": ["decode"],
-}
-_SIZED = ("weights", *_STAGES, "peak", "host")
-
-
-def memory_in_mib(memory: "Memory") -> dict[str, float]:
-    """A second pass counts with the first."""
-    stages = [max(memory.stages.get(name, 0) for name in names) for names in _STAGES.values()]
-    sizes = memory.weights, *stages, memory.peak, memory.host
-    return {f"{name}_mib": round(size / MIB, 2) for name, size in zip(_SIZED, sizes, strict=True)}
+# The manual promises these keys, even where a job has no such step. A step adds any other that it counts under.
+TIMINGS = "load_s", "compile_s", "text_s", "encode_s", "sampling_s", "decode_s", "total_s"
+MEMORY = "weights_mib", "text_mib", "encode_mib", "sampling_mib", "decode_mib", "peak_mib", "host_mib"
 
 
 @dataclass
@@ -33,8 +17,8 @@ class Report:
 
     device: str = ""
     steps: int = 0
-    timings: dict[str, float] = field(default_factory=lambda: {f"{name}_s": 0.0 for name in _TIMED})
-    memory: dict[str, float] = field(default_factory=lambda: {f"{name}_mib": 0.0 for name in _SIZED})
+    timings: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIMINGS, 0.0))
+    memory: dict[str, float] = field(default_factory=lambda: dict.fromkeys(MEMORY, 0.0))
     concessions: list[str] = field(default_factory=list)  # what was given up to fit the device's memory
 
     @contextmanager
@@ -43,12 +27,11 @@ class Report:
         try:
             yield
         finally:
-            self.timings[f"{name}_s"] += perf_counter() - start
+            self.timings[f"{name}_s"] = self.timings.get(f"{name}_s", 0) + perf_counter() - start
 
     def add(self, other: "Report") -> None:
         self.device = other.device or self.device
         self.steps += other.steps
-        for name, seconds in other.timings.items():
-            self.timings[name] += seconds
-        self.memory = {name: max(size, self.memory[name]) for name, size in other.memory.items()}
+        self.timings |= {name: seconds + self.timings.get(name, 0) for name, seconds in other.timings.items()}
+        self.memory |= {name: max(size, self.memory.get(name, 0)) for name, size in other.memory.items()}
         self.concessions = [*dict.fromkeys([*self.concessions, *other.concessions])]

@@ -53,6 +53,10 @@ class DeviceSettings(Group):
         _Unrecorded("Cap on all memory taken on the card. Default: what is free.", typer={"metavar": "GIB"}),
     ] = None
 
+    @property
+    def max_bytes(self) -> int | None:
+        return None if self.max_vram is None else int(self.max_vram * 2**30)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):

@@ -23,7 +23,7 @@ from sdcli.batch.manifest import Manifest, sole_batch_in
 from sdcli.batch.tasks import expand
 from sdcli.errors import FileError
 from sdcli.pictures.formats import read_record
-from sdcli.pipeline.steps import Pipeline
+from sdcli.pipeline.job import Job
 from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
@@ -124,11 +124,11 @@ def test_missing_gpu_is_one_error(cli):
 
 def test_job_that_runs_out_of_memory_fails_alone(cli, monkeypatch):
     def short_once(*arguments):
-        monkeypatch.setattr(Pipeline, "picture", picture)
+        monkeypatch.setattr(Job, "run", picture)
         raise MemoryError
 
-    picture = Pipeline.picture
-    monkeypatch.setattr(Pipeline, "picture", short_once)
+    picture = Job.run
+    monkeypatch.setattr(Job, "run", short_once)
     write_jobs({}, {})
     report = cli(*BATCH, "--json").json
     assert [[each["line"] for each in report[key]] for key in ("failed", "images")] == [[1], [2]]
@@ -209,7 +209,7 @@ def test_seeds_outlive_all_pictures(cli, monkeypatch):
     [first] = cli(*BATCH, "--json").json["images"]
     os.remove(first["path"])
     with monkeypatch.context() as broken:
-        broken.setattr(Pipeline, "picture", Mock(side_effect=MemoryError))
+        broken.setattr(Job, "run", Mock(side_effect=MemoryError))
         assert cli(*BATCH).status == 1
     assert cli(*BATCH, "--json").json["images"] == [first]
     assert_each_done_once(1)

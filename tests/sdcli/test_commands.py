@@ -80,7 +80,7 @@ BAD_INPUT = [
 
 @pytest.mark.parametrize(("options", "status", "message"), BAD_INPUT, ids=[message for *_, message in BAD_INPUT])
 def test_bad_input(cli, monkeypatch, options, status, message):
-    monkeypatch.delattr("sdcli.pipeline.steps.Pipeline.picture")  # so that sampling would crash
+    monkeypatch.delattr("sdcli.pipeline.job.Job.run")  # so that sampling would crash
     Path("page.png").write_text("<!DOCTYPE html><html></html>")
     run = cli(*DRAW, "--json", *options)
     assert (run.status, run.out, os.listdir()) == (status, "", ["page.png"]) and message in run.err

@@ -12,6 +12,7 @@ import sdcli
 from sdcli import Request
 from sdcli.errors import NumericError, RequestError
 from sdcli.models.tokenizer import tokenize
+from sdcli.pipeline.settle import settle
 from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import TINY, pixels, same_pixels, save_lora
@@ -85,14 +86,15 @@ def test_words_past_75_tokens_count(demo, long):
 def test_steps_neither_wait_nor_load(demo, monkeypatch):
     image(demo, cfg_scale=7)
     calls = [
-        count_calls(monkeypatch, demo.backend, name) for name in ("load", "synchronize", "download", "weighted_sum")
+        count_calls(monkeypatch, demo.device.backend, name)
+        for name in ("load", "synchronize", "download", "weighted_sum")
     ]
     image(demo, cfg_scale=7, steps=5, prompt="another prompt")
     assert list(map(len, calls)) == [0, 0, 3, 3 * 5 - 1]
 
 
 def test_a_stream_holds_neither_its_pictures_nor_their_arrays(demo, monkeypatch):
-    made, upload = [], demo.backend.upload
+    made, upload = [], demo.device.backend.upload
 
     def tracked(thing):
         made.append(weakref.ref(thing))
@@ -103,7 +105,7 @@ def test_a_stream_holds_neither_its_pictures_nor_their_arrays(demo, monkeypatch)
             tracked(next(stream).image)
         return sum(reference() is not None for reference in made)
 
-    monkeypatch.setattr(demo.backend, "upload", lambda values: tracked(upload(values)))
+    monkeypatch.setattr(demo.device.backend, "upload", lambda values: tracked(upload(values)))
     stream = demo.stream(Request(**TINY, batch_count=5))
     assert alive_after(2) == alive_after(3)
 
@@ -160,8 +162,9 @@ def test_emphasis_matters_only_with_weights(demo):
 
 @pytest.mark.parametrize(("model", "second_sigma"), [("seeded:sd1", 6.475), ("seeded:sdxl", 6.315)])
 def test_each_family_has_its_own_aligned_steps(model, second_sigma):
-    job = sdcli.load(model, device="cpu")._settle(Request(steps=11, scheduler="ays"))
-    assert job.passes["sampling"].sigmas[1] == pytest.approx(second_sigma)
+    engine = sdcli.load(model, device="cpu")
+    settled = settle(Request(steps=11, scheduler="ays"), engine.model, engine._reader, print)
+    assert settled.first.sigmas()[1] == pytest.approx(second_sigma)
 
 
 def test_repainting(demo):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sdcli.errors import FileError, RequestError
 from sdcli.models.tokenizer import COMMA
-from sdcli.pipeline.conditioning import emphasize
+from sdcli.pipeline.steps.text import emphasize
 from sdcli.prompts.chunks import Weighted, pack
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse

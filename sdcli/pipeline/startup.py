@@ -1,21 +1,17 @@
-"""Opening a model and a device at the same time."""
+"""`sdcli.load`, which opens a model and a device at the same time."""
 
-import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from sdcli.errors import RequestError
-from sdcli.pipeline.devices import open_device
+from sdcli.pipeline.device import Device
+from sdcli.pipeline.events import log_notice
 from sdcli.prompts.library import Library
 from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
     from sdcli.pipeline.engine import Engine
-
-StrPath = str | os.PathLike[str]
-_log = logging.getLogger("sdcli")
 
 
 def weight_format(type: str) -> str:
@@ -28,14 +24,21 @@ def weight_format(type: str) -> str:
         raise RequestError(f"--type {error}") from None
 
 
-def load(model: StrPath | None = None, *, notify: Callable[[str], None] = _log.warning, **options: Any) -> "Engine":
-    """`options` are the command line's, as `LoadSettings` has them. Weights go to the device with the first request."""
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    device: str | Device = "auto",
+    notify: Callable[[str], None] = log_notice,
+    **options: Any,
+) -> "Engine":
+    """`options` are the command line's: see `LoadSettings`. Weights go to the device with the first request."""
     settings = LoadSettings(model=None if model is None else os.fspath(model), **options)
     loras = Library("LoRA", "--lora-model-dir", settings.lora_model_dir)
     embeddings = Library("embedding", "--embd-dir", settings.embd_dir)
-    opener = ThreadPoolExecutor(1)
-    backend = opener.submit(open_device, settings, notify)
-    opener.shutdown(wait=False)
+    if not isinstance(device, Device):
+        device = Device(device, arch=settings.arch, max_vram=settings.max_vram, notify=notify)
+    elif settings.arch or settings.max_vram:
+        raise RequestError("The device is open already. Give arch and max_vram to sdcli.Device.")
 
     # Creating a CUDA context takes long enough to hide these imports, the model's header and the first graphs.
     from sdcli.models.load import DEFAULT_MODEL, load_model
@@ -47,7 +50,7 @@ def load(model: StrPath | None = None, *, notify: Callable[[str], None] = _log.w
         diffusion_model=settings.diffusion_model,
         weight_type=settings.type and weight_format(settings.type),
         prediction=settings.prediction,
-        probe_on=backend.result,
+        probe_on=device.borrow,
     )
-    options = {name: value for name, value in settings.recorded().items() if value is not None}
-    return Engine(loaded, backend.result, loras=loras, embeddings=embeddings, model_options=options, notify=notify)
+    recorded = {name: value for name, value in settings.recorded().items() if value is not None}
+    return Engine(loaded, device, loras=loras, embeddings=embeddings, model_options=recorded, notify=notify)

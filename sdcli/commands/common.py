@@ -28,18 +28,16 @@ def budget_line(concessions: Sequence[str]) -> list[str]:
 def describe(report: "Report") -> str:
     timings, memory = report.timings, report.memory
     rate = report.steps / timings["sampling_s"] if report.steps else 0
-    rows = [
-        ("load", "weights", "weights"),
-        ("compile", "", ""),
-        ("text", "text", ""),
-        ("encode", "encode", ""),
-        ("sampling", "sampling", f"{report.steps} steps, {rate:.3g} it/s"),
-        ("decode", "decode", ""),
-        ("total", "peak", "peak"),
-    ]
+    sizes = memory | {"load_mib": memory["weights_mib"], "total_mib": memory["peak_mib"]}
+    remarks = {"load": "weights", "sampling": f"{report.steps} steps, {rate:.3g} it/s", "total": "peak"}
+    names = sorted((key.removesuffix("_s") for key in timings if timings[key]), key="total".__eq__)
     cells = [
-        (stage, f"{timings[f'{stage}_s']:.3f}", f"{memory[f'{size}_mib']:,.1f}" if size else "", remark)
-        for stage, size, remark in rows
-        if timings[f"{stage}_s"]
+        (
+            name,
+            f"{timings[f'{name}_s']:.3f}",
+            f"{size:,.1f}" if (size := sizes.get(f"{name}_mib")) else "",
+            remarks.get(name, ""),
+        )
+        for name in names
     ]
     return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *budget_line(report.concessions)])

@@ -1,0 +1,139 @@
+"""A request with nothing left open: the model's defaults filled in, prompts tokenized, input pictures read."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from PIL import Image
+
+from sdcli.errors import RequestError
+from sdcli.models.containers.file import WeightsFile
+from sdcli.models.model import Model
+from sdcli.pictures.reading import read_mask, read_picture
+from sdcli.prompts.chunks import Chunk, PromptReader
+from sdcli.prompts.syntax import parse
+from sdcli.request import Request, checked
+from sdcli.sampling.names import USUAL_SCHEDULER, sampler_named, scheduler_named
+from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels
+from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS
+
+_LCM_LEVELS = 50
+_noise_levels = cache(NoiseLevels)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the sampler, with all that its steps need."""
+
+    model: Model
+    request: Request  # for the settings that the passes share
+    size: tuple[int, int]  # width and height, as asked for
+    levels: NoiseLevels
+    sigmas: Callable[[], Sequence[float]]  # not worked out for a request that is only checked
+    sampler: str
+    cfg_scale: float
+    guided: bool
+    prompts: Sequence[Sequence[Chunk]]  # the positive, then the negative if it has to be encoded
+
+    @property
+    def cells(self) -> tuple[int, int]:
+        """The latent's height and width."""
+        return -(-self.size[1] // 8), -(-self.size[0] // 8)
+
+    @property
+    def canvas(self) -> tuple[int, int]:
+        """Height and width as the networks see them: the next multiples of 8."""
+        return 8 * self.cells[0], 8 * self.cells[1]
+
+
+@dataclass(frozen=True)
+class Settled:
+    request: Request  # with the defaults written out
+    seed: int
+    first: Pass
+    second: Pass | None
+    embeddings: Sequence[WeightsFile]
+    picture: Image.Image | None
+    mask: Image.Image | None
+
+    @property
+    def unchanged_picture(self) -> Image.Image | None:
+        """The input, if nothing of it is to be repainted."""
+        is_idle = self.request.strength == 0 or (self.mask is not None and self.mask.getbbox() is None)
+        return self.picture if is_idle else None
+
+
+def settle(request: Request, model: Model, reader: PromptReader, notify: Callable[[str], None]) -> Settled:
+    usual = model.settings
+    steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
+    sampler, _ = sampler_named(request.sampler or usual.sampler or "dpm++2m")
+    scheduler = scheduler_named(request.scheduler or usual.scheduler or USUAL_SCHEDULER[sampler])
+    if scheduler == "lcm" and max(steps, request.hires_steps or 0) > _LCM_LEVELS:
+        raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
+    cfg_scale = (usual.cfg_scale or 7.0) if request.cfg_scale is None else request.cfg_scale
+    if cfg_scale == 0:
+        notify("A CFG scale of 0 is read as 1, which turns guidance off.")
+        cfg_scale = 1.0
+
+    guided = cfg_scale != 1 and not model.embeds_guidance
+    has_negative = bool(request.negative_prompt.strip())
+    if has_negative and not guided:
+        notify("The negative prompt has no effect, since this run makes no negative pass.")
+    texts = [request.prompt]
+    if guided and (has_negative or not model.family.zero_empty_negative):
+        texts.append(request.negative_prompt)
+    prompts, embeddings = [], []
+    for prompt in map(parse, texts):
+        chunks, used = reader.read(prompt)
+        prompts.append(chunks)
+        embeddings += used
+        for notice in prompt.notices:
+            notify(notice)
+
+    picture = mask = None
+    size = request.width or usual.size, request.height or usual.size
+    if request.init_img is not None:
+        picture = read_picture(request.init_img)
+        size = _resized(picture.size, request.width, request.height, "The input picture")
+        picture = picture.resize(size, Image.Resampling.LANCZOS)
+        mask = None if request.mask is None else read_mask(request.mask, size)
+        if mask is not None and mask.getbbox() is None:
+            notify("The mask has no white part, so nothing is repainted.")
+
+    seed = secrets.randbelow(RANDOM_SEEDS) if request.seed is None else request.seed
+    request = replace(
+        request,
+        width=size[0],
+        height=size[1],
+        steps=steps,
+        cfg_scale=cfg_scale,
+        sampler=sampler,
+        scheduler=scheduler,
+        seed=seed,
+    )
+    levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
+    sigmas = partial(levels.for_run, sampler, scheduler, steps, 1.0 if picture is None else request.strength)
+    first, second = Pass(model, request, size, levels, sigmas, sampler, cfg_scale, guided, prompts), None
+    if request.hires:
+        larger = _resized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
+        steps, strength = request.hires_steps or steps, request.hires_denoising_strength
+        second = replace(
+            first, size=larger, sigmas=partial(levels.for_second_pass, sampler, scheduler, steps, strength)
+        )
+    if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
+        raise RequestError("A picture that tiles needs sides that are multiples of 8.")
+    return Settled(request, seed, first, second, [*dict.fromkeys(embeddings)], picture, mask)
+
+
+def _resized(
+    size: tuple[int, int], width: int | None, height: int | None, subject: str, scale: float = 1.0
+) -> tuple[int, int]:
+    """A side that is not given follows the other in proportion, or else the scale."""
+    scale = width / size[0] if width else height / size[1] if height else scale
+    width, height = width or round(size[0] * scale), height or round(size[1] * scale)
+    if min(width, height) < MIN_SIDE or max(width, height) > MAX_SIDE:
+        raise RequestError(
+            f"{subject} comes to {width}x{height}, and sides go from {MIN_SIDE} to {MAX_SIDE}. Ask for another size."
+        )
+    return width, height

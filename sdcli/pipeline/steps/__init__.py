@@ -1,0 +1,1 @@
+"""The kinds of step that jobs are made of."""
