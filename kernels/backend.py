@@ -8,6 +8,7 @@ from sdcli.kernels.graph import Graph
 from sdcli.kernels.weights import Floats
 
 Method = Literal["auto", "im2col", "direct", "implicit"]
+Precision = Literal["fp16", "fp32-sums"]  # the first allows short sums in fp16, where those are faster
 Progress = Callable[[str, int, int], None]  # "compiling" or "loading", units done, units in all
 
 
@@ -26,6 +27,7 @@ class Stage:
     method: Method = "auto"
     leaner: Callable[[], Graph] | None = None  # the same function in less memory, built only if that is short
     spare_bytes: int = 0  # arrays that the caller holds meanwhile, besides one set of inputs and outputs
+    precision: Precision = "fp16"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Layer:
     estimate_ms: float
     floor_ms: float  # operations or bytes at the device's peak rate
     flop: int
+    half_sums: bool = False  # it sums partly in fp16, which can overflow where fp32 would not
 
 
 @dataclass(frozen=True)
