@@ -1,17 +1,19 @@
-"""Doing tasks on a Ray cluster: one actor for each GPU. Ray places the actors, restarts them and repeats lost calls."""
+"""Doing tasks on a Ray cluster: one actor for each GPU. An actor gets tasks only once Ray has found it a place."""
 
 import logging
 import os
 import re
+import signal
 import socket
+import sys
 import threading
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 from sdcli.batch.local import Made, make
 from sdcli.batch.tasks import Failure, Task
@@ -19,9 +21,13 @@ from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.engine import Engine
 from sdcli.pipeline.startup import load
+from sdcli.settings.declare import Group, settings_of
+from sdcli.settings.load import LoadSettings
 
 _CALLS_AT_ONCE = 3  # on an actor: one picture is drawn while others are encoded and sent
+_TRIES = 4  # of a task whose worker dies
 _CONNECT_SECONDS = 10
+_PATIENCE_SECONDS = 20  # before saying that no worker has started
 _CPU_ACTORS = 2  # on a machine. Each holds its own copy of the weights
 
 
@@ -34,19 +40,22 @@ class Worker:
         self._options, self._metadata = options, metadata
         self._engine: Engine | None = None
         self._notices: dict[str, None] = {}
-        self._turn = threading.Lock()
+        self._engine_lock = threading.Lock()
 
-    def work(self, task: Task) -> tuple[str, Made | Failure, list[str]]:
-        """The task's key, its outcome, and the notices so far."""
+    def ready(self) -> None:
+        """Returns once the actor runs."""
+
+    def work(self, task: Task) -> tuple[Made | Failure, list[str]]:
+        """The task's outcome, and the notices so far."""
         try:
-            with self._turn:
+            with self._engine_lock:
                 self._engine = self._engine or load(**self._options, notify=self._notices.setdefault)
                 outcome = make(self._engine, task, metadata=self._metadata)
             if isinstance(outcome, Made):
                 outcome = replace(outcome, encode=partial(bytes, outcome.encode()))
         except Error as error:
             outcome = Failure(task.line, f"On a worker: {error}")
-        return task.key, outcome, list(self._notices)
+        return outcome, list(self._notices)
 
 
 def check_ray(device: str) -> None:
@@ -59,48 +68,102 @@ def check_ray(device: str) -> None:
 def make_all(
     address: str,
     tasks: Sequence[Task],
-    options: Mapping[str, Any],
+    settings: LoadSettings,
     *,
     workers: int | None,
     metadata: bool,
     notify: Callable[[str], None],
 ) -> Generator[Made | Failure, None, None]:
-    """`options` are those of `load`. Outcomes come as they are ready."""
+    """Outcomes come as they are ready."""
     with _connected(address) as ray:
-        count, resources = _actors(ray.nodes(), options["device"], workers)
-        notify(f"Ray: {count} {'GPU' if resources['num_gpus'] else 'CPU'} workers.")
-        options = {name: _anchored(name, value) for name, value in options.items()}
-        options["device"] = "cuda" if resources["num_gpus"] else "cpu"
-        kind = ray.remote(max_restarts=-1, max_task_retries=3, max_concurrency=_CALLS_AT_ONCE, **resources)(Worker)
-        pool = ray.util.ActorPool([kind.remote(options, metadata) for _ in range(count)] * _CALLS_AT_ONCE)
-        for task in tasks:
-            inputs = {name: path.absolute() for name in ("init_img", "mask") if (path := getattr(task.request, name))}
-            anchored = replace(task, request=replace(task.request, **inputs))
-            pool.submit(lambda actor, task: actor.work.remote(task), anchored)
+        count, resources = _actors(ray.nodes(), settings.device, workers, ray.available_resources().get("CPU", 0))
+        notify(f"Ray: up to {count} {'GPU' if resources['num_gpus'] else 'CPU'} workers.")
+        options = vars(settings) | _absolute_paths(settings) | {"device": "cuda" if resources["num_gpus"] else "cpu"}
+        actor_class = ray.remote(max_concurrency=_CALLS_AT_ONCE, **resources)(Worker)
+        yield from _dispatch(ray, tasks, partial(actor_class.remote, options, metadata), count, notify)
 
-        unanswered, cause = {task.key: task for task in tasks}, ""
-        while pool.has_next():
+
+def _dispatch(
+    ray: Any, tasks: Sequence[Task], new_actor: Callable[[], Any], count: int, notify: Callable[[str], None]
+) -> Iterator[Made | Failure]:
+    """Ray keeps an actor pending while its GPU is busy, and a restarted one too, with its calls stuck behind it.
+
+    So dead actors are replaced here, and not by Ray's `max_restarts`.
+    """
+    waiting, tries, cause = deque(tasks), Counter[str](), ""
+    starting: dict[Any, Any] = {}  # actors, by the call that tells when they run
+    calls: dict[Any, tuple[Any, Task]] = {}
+    running: dict[Any, int] = {}  # actors, with how many calls each has
+
+    def start() -> None:
+        actor = new_actor()
+        starting[actor.ready.remote()] = actor
+
+    for _ in range(count):
+        start()
+    while calls or (waiting and (running or starting)):
+        while waiting and running and running[actor := min(running, key=running.__getitem__)] < _CALLS_AT_ONCE:
+            task = waiting.popleft()
+            request = replace(task.job.request, **_absolute_paths(task.job.request))
+            calls[actor.work.remote(replace(task, job=replace(task.job, request=request)))] = actor, task
+            running[actor] += 1
+
+        answered, _ = ray.wait([*calls, *starting], timeout=_PATIENCE_SECONDS)
+        if not answered:
+            if not running:
+                notify("No worker has started yet. Waiting for the cluster to have room for one.")
+        elif (call := answered[0]) in starting:
+            actor = starting.pop(call)
             try:
-                key, outcome, notices = pool.get_next_unordered()
+                ray.get(call)
+                running[actor] = 0
+            except ray.exceptions.RayError as error:  # its machine may lack sdcli, and another try would fail too
+                cause = _last_line(error)
+                notify(f"A worker could not start: {cause}")
+        else:
+            actor, task = calls.pop(call)
+            if actor in running:
+                running[actor] -= 1
+            try:
+                outcome, notices = ray.get(call)
             except ray.exceptions.RayError as error:
-                cause = str(error).strip().splitlines()[-1]
-                continue
-            del unanswered[key]
+                if not isinstance(error, ray.exceptions.RayTaskError) and running.pop(actor, None) is not None:
+                    ray.kill(actor)
+                    start()
+                tries[task.key] += 1
+                if tries[task.key] < _TRIES:
+                    waiting.append(task)
+                    continue
+                outcome, notices = Failure(task.line, f"No worker finished it: {_last_line(error)}"), []
             for notice in notices:
                 notify(notice)
             yield outcome
-        for task in unanswered.values():
-            yield Failure(task.line, f"No worker finished it: {cause}")
+    if waiting:
+        raise ClusterError(f"No worker is left, with {len(waiting):,} pictures to go: {cause}")
 
 
-def _anchored(name: str, value: Any) -> Any:
-    """A worker has its own working folder."""
-    is_path = name in ("model", "vae", "diffusion_model", "lora_model_dir", "embd_dir") and value != "demo"
-    return os.path.abspath(value) if is_path and os.path.exists(value) else value
+def _last_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[-1]
 
 
-def _actors(nodes: Sequence[Mapping[str, Any]], device: str, wanted: int | None) -> tuple[int, dict[str, int]]:
-    """How many actors to start, and what each one takes."""
+def _absolute_paths(settings: Group) -> dict[str, Any]:
+    """A worker has its own working folder. Names that are no paths, such as a Hugging Face id, stay."""
+
+    def absolute(name: Any) -> Any:
+        return os.path.abspath(name) if name != "demo" and os.path.exists(name) else name
+
+    group: type = type(settings)
+    return {
+        name: tuple(map(absolute, value)) if setting.repeatable else absolute(value)
+        for name, setting in settings_of(group).items()
+        if setting.names and (value := getattr(settings, name))
+    }
+
+
+def _actors(
+    nodes: Sequence[Mapping[str, Any]], device: str, wanted: int | None, free_cpus: float
+) -> tuple[int, dict[str, int]]:
+    """How many actors to ask for, and what each one takes."""
     gpus, cpus = ([int(node["Resources"].get(kind, 0)) for node in nodes if node["Alive"]] for kind in ("GPU", "CPU"))
     on_gpus = device == "cuda" or (device == "auto" and any(gpus))
     room = sum(gpus if on_gpus else cpus)
@@ -110,7 +173,7 @@ def _actors(nodes: Sequence[Mapping[str, Any]], device: str, wanted: int | None)
     if on_gpus:
         return count, {"num_gpus": 1, "num_cpus": 0}
     share = max(share for share in range(1, room + 1) if sum(cores // share for cores in cpus) >= count)
-    return count, {"num_gpus": 0, "num_cpus": share}
+    return count, {"num_gpus": 0, "num_cpus": max(1, min(share, int(free_cpus) // count))}
 
 
 @contextmanager
@@ -120,16 +183,31 @@ def _connected(address: str) -> Iterator[Any]:
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
 
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if head := re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address):
             socket.create_connection((head[1], int(head[2])), _CONNECT_SECONDS).close()  # Ray would retry for minutes
-        # With the dashboard off Ray still starts its server, which asks cloud metadata addresses where it runs.
-        with mock.patch("ray._private.node.Node.start_api_server"):
-            settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+        with _no_dashboard() as options:
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise ClusterError(f"Cannot use Ray at {address}: {error}") from error
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would end the cluster under us
     try:
         yield ray
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _no_dashboard() -> Iterator[dict[str, Any]]:
+    """Options for `ray.init`, which ignores them when it joins a running cluster.
+
+    With the dashboard off Ray still starts its process, which asks cloud metadata addresses where it runs.
+    If the dashboard's port is taken, Ray goes on without that process.
+    """
+    with socket.socket() as taken:
+        if sys.platform == "win32":
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+        taken.bind(("127.0.0.1", 0))
+        taken.listen()
+        yield {"include_dashboard": False, "dashboard_host": "127.0.0.1", "dashboard_port": taken.getsockname()[1]}

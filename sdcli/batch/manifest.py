@@ -1,150 +1,109 @@
-"""A batch's output folder, and the list of finished pictures in it.
+"""The file that lists a folder's finished pictures, and keeps their random seeds."""
 
-A picture is entered just before it gets its name, and is finished when it has both. So wherever a run is cut off,
-the next one finds each picture either done or still to do.
-"""
-
-import hashlib
 import json
 import os
 import secrets
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import takewhile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from sdcli.batch.tasks import Task
+from sdcli.batch.tasks import JobKeys, Task, digest
 from sdcli.errors import FileError
-from sdcli.files import NameTaken, atomic_write, check_writable, failing_as, remove_drafts
-from sdcli.kernels.cache import cache_folder
+from sdcli.files import atomic_write, failing_as
+from sdcli.settings.sampling import RANDOM_SEEDS
 
-VERSION = 1
+Entry = dict[str, Any]
+
+VERSION = 2  # version 1 derives a random seed from the whole job. A folder keeps the version that it began with
 NAME = "manifest.jsonl"
-_WRITER = "sdcli-batch"
+WRITER = "sdcli-batch"  # in the names of a batch's hidden files
+_REQUIRED = {"version": int, "salt": str, "job": str, "file": str}
 
 
 class Manifest:
-    def __init__(self, folder: Path, *, overwrite: bool = False) -> None:
-        self._folder, self._path, self._overwrite = folder, folder / NAME, overwrite
-        check_writable(self._path, overwrite=True)
-        entries, self._is_tidy = self._read(), False
-        self.salt: str = entries[0]["salt"] if entries else secrets.token_hex(8)
-        by_file = {entry["file"]: entry for entry in entries}  # the last one counts, if a file was replaced
-        self._finished = {entry["job"]: entry for file, entry in by_file.items() if os.path.isfile(folder / file)}
+    def __init__(self, folder: Path, notify: Callable[[str], None]) -> None:
+        self._path = folder / NAME
+        self.entries = self._read(notify)
+        self._version, self._salt = VERSION, secrets.token_hex(8)
+        if self.entries:
+            self._version, self._salt = self.entries[0]["version"], self.entries[0]["salt"]
+        self._seeds = {entry["job"]: entry["seed"] for entry in self.entries if _is_seed(entry.get("seed"))}
+        self._first_seeds = {
+            str(entry.get("written")): entry["first_seed"]
+            for entry in self.entries
+            if _is_seed(entry.get("first_seed"))
+        }
 
-    def _read(self) -> list[dict[str, Any]]:
-        with failing_as("read", self._path):
-            *lines, cut_off = (self._path.read_bytes() if self._path.exists() else b"").split(b"\n")
-        try:
-            entries = [json.loads(line) for line in lines if line.strip()]
-            if any(entry["version"] > VERSION for entry in entries):
-                raise FileError(f"{self._path} was written by a later sdcli. Upgrade, or choose another folder.")
-            is_ours = b'{"version"'.startswith(cut_off[:10])
-            if is_ours and all(isinstance(entry[key], str) for entry in entries for key in ("salt", "job", "file")):
-                return entries
-        except (ValueError, TypeError, KeyError, RecursionError):
-            pass
-        raise FileError(f"{self._path} is not a manifest that sdcli wrote. Move it, or choose another folder.")
+    def random_seed(self, keys: JobKeys, pictures: int) -> int:
+        """A job's first seed: the one that it had before, or else one that follows from the folder's salt."""
+        for index in range(pictures if self._seeds else 0):
+            if (seed := self._seeds.get(keys.picture(index))) is not None:
+                return int(seed) - index
+        if keys.written in self._first_seeds:
+            return int(self._first_seeds[keys.written])
+        source = keys.whole if self._version == 1 else (keys.written,)
+        return int(digest(self._salt, *source), 16) % RANDOM_SEEDS
 
-    def missing(self, tasks: Sequence[Task]) -> list[Task]:
-        """The tasks still to do. Raises if one's file clashes with another's or an input, or leaves the folder."""
-        self._check_names(tasks)
-        return [task for task in tasks if task.key not in self._finished]
+    def entry(self, task: Task, known: Entry, *, metadata: bool) -> Entry:
+        """`known` is what was learned of the picture when it was made. The rest follows the job file as it is now."""
+        entry: Entry = {"version": self._version, "line": task.line, "prompt": task.job.request.prompt}
+        entry |= {"file": task.file, "seed": task.seed, "seconds": None, "job": task.key, "salt": self._salt}
+        entry |= {name: known[name] for name in ("file", "seed", "seconds", "bytes") if name in known}
+        if not metadata:
+            del entry["prompt"]
+        if task.job.request.seed is None and _is_seed(entry["seed"]):
+            entry |= {"written": task.job_keys.written, "first_seed": entry["seed"] - task.index}
+        if task.job.extra:
+            entry["extra"] = task.job.extra
+        return entry
 
-    def _check_names(self, tasks: Sequence[Task]) -> None:
-        owners: dict[str, Task] = {}
-        folders: dict[str, Task] = {}
-        root = self._folder.resolve()
-        inputs = {path for task in tasks for path in task.request.named("picture")}
-        read = {_spelling(path.resolve()) for path in inputs}
-        for task in tasks:
-            path = (root / self._finished.get(task.key, {"file": task.file})["file"]).resolve()
-            if not path.is_relative_to(root):
-                raise FileError(f"Line {task.line}: {task.file} follows a link out of the output folder.")
-            if _spelling(path) in read:  # a rerun would take the result for a new input, and repaint it again
-                raise FileError(f"Line {task.line}: {task.file} is also a job's input. Choose another name.")
-            owner = owners.setdefault(_spelling(path), task)
-            if owner is not task:
-                raise FileError(f"Lines {owner.line} and {task.line} both write {task.file}. Rename one.")
-            folders |= dict.fromkeys(map(_spelling, takewhile(root.__ne__, path.parents)), task)
-        for name, task in folders.items():
-            if name in owners or name == _spelling(root / NAME):
-                raise FileError(f"Line {task.line}: {task.file} needs a folder where the batch writes a file.")
+    def rewrite(self, entries: Iterable[Entry]) -> None:
+        with atomic_write(self._path, overwrite=True, writer=WRITER) as file:
+            file.writelines(map(_line, entries))
 
-    def renumber(self, tasks: Sequence[Task]) -> None:
-        """Finished jobs may have moved to other lines."""
-        for task in tasks:
-            if task.key in self._finished:
-                self._finished[task.key]["line"] = task.line
-
-    def check(self, task: Task) -> None:
-        check_writable(self._folder / task.file, overwrite=self._overwrite)
-
-    def tidy(self, tasks: Sequence[Task]) -> None:
-        """Removes what a killed run left: drafts, and entries that have no picture."""
-        with failing_as("tidy", self._folder):
-            for folder in {self._folder, *((self._folder / task.file).parent for task in tasks)}:
-                remove_drafts(folder, _WRITER)
-        if self._finished:  # or else the old entries stay until there is a new one, since they hold the salt
-            self._rewrite(map(_line, self._finished.values()))
-
-    def _rewrite(self, lines: Iterable[bytes]) -> None:
-        with atomic_write(self._path, overwrite=True, writer=_WRITER) as file:
-            file.writelines(lines)
-        self._is_tidy = True
-
-    def store(self, task: Task, data: bytes, seconds: float) -> Path:
-        path, request = self._folder / task.file, task.request
-        entry = {"version": VERSION, "line": task.line, "prompt": request.prompt, "file": task.file}
-        entry |= {"seed": request.seed, "seconds": round(seconds, 4), "job": task.key, "salt": self.salt}
-        with atomic_write(path, writer=_WRITER) as file:
-            file.write(data)
-            file.flush()
-            if self._overwrite:
-                path.unlink(missing_ok=True)  # or the entry below would vouch for the old picture
-            elif os.path.lexists(path):
-                raise NameTaken(path)
-            self._append(_line(entry))
-        return path
-
-    def _append(self, line: bytes) -> None:
-        if not self._is_tidy:
-            self._rewrite([*map(_line, self._finished.values()), line])
-            return
+    def append(self, entry: Entry) -> None:
         length = self._path.stat().st_size
         try:
-            with self._path.open("ab") as manifest:
-                manifest.write(line)
-                manifest.flush()
-                os.fsync(manifest.fileno())
+            with self._path.open("ab") as file:
+                file.write(_line(entry))
+                file.flush()
+                os.fsync(file.fileno())
         except OSError:
             os.truncate(self._path, length)  # or the next entry would join a line that a full disk cut off
             raise
 
+    def _read(self, notify: Callable[[str], None]) -> list[Entry]:
+        with failing_as("read", self._path):
+            data = self._path.read_bytes() if self._path.exists() else b""
+        *lines, last = data.decode(json.detect_encoding(data), "replace").split("\n")
+        if _parsed(last) or not '{"version"'.startswith(last[:10]):  # or else a crash cut it off, before its picture
+            lines.append(last)
+        values = [_parsed(line) for line in lines if line.strip()]
+        if any(type(value.get("version")) is int and value["version"] > VERSION for value in values):
+            raise FileError(f"{self._path} was written by a later sdcli. Upgrade, or choose another folder.")
+        entries = [value for value in values if all(type(value.get(key)) is kind for key, kind in _REQUIRED.items())]
+        if not entries and any(value and "salt" not in value for value in values):
+            raise FileError(f"{self._path} is not a manifest that sdcli wrote. Move it, or choose another folder.")
+        if damaged := len(values) - len(entries):
+            copy = self._path.with_name(f"manifest-damaged-{digest(data)[:8]}.jsonl")
+            with atomic_write(copy, overwrite=True, writer=WRITER) as file:
+                file.write(data)
+            notify(f"{damaged} of {len(values)} lines in {self._path} are damaged, and are skipped. {copy} is a copy.")
+        return entries
 
-def _spelling(path: Path) -> str:
-    """Some disks take these for one name."""
-    return unicodedata.normalize("NFC", str(path)).casefold()
 
-
-def _line(entry: dict[str, Any]) -> bytes:
-    return json.dumps(entry).encode() + b"\n"
-
-
-@contextmanager
-def sole_batch_in(folder: Path) -> Iterator[None]:
-    """The lock lies in the cache, so that the folder holds results alone."""
-    lock = FileLock(cache_folder() / "locks" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest())
-    with failing_as("write to the cache folder (SDCLI_CACHE)", cache_folder()):
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise FileError(f"Another batch is writing to {folder}. Wait for it, or choose another folder.") from None
+def _parsed(line: str) -> Entry:
+    """Empty if the line is no JSON object."""
     try:
-        yield
-    finally:
-        lock.release()
+        value = json.loads(line.strip("\0"))  # a power cut can leave zeros in place of what came before
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _is_seed(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2 * RANDOM_SEEDS
+
+
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry).encode() + b"\n"

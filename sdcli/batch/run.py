@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
+from sdcli.batch.folder import OutputFolder
 from sdcli.batch.local import Made
-from sdcli.batch.manifest import Manifest
 from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import FileError
 from sdcli.files import NameTaken
@@ -16,23 +16,21 @@ from sdcli.pipeline.report import Report
 class Run:
     def __init__(
         self,
-        manifest: Manifest,
+        folder: OutputFolder,
         wanted: Sequence[Task],
         *,
         on_picture: Callable[[Task, Path], None],
         on_failure: Callable[[Failure], None],
     ) -> None:
-        self._manifest, self._on_picture, self._on_failure = manifest, on_picture, on_failure
+        self._folder, self._on_picture, self._on_failure = folder, on_picture, on_failure
         self.failures: dict[int, Failure] = {}  # the first of each line
         self.tasks: list[Task] = []
 
-        missing = manifest.missing(wanted)
+        missing = folder.resume(wanted)
         self.skipped = len(wanted) - len(missing)
-        manifest.renumber(wanted)
-        manifest.tidy(missing)
         for task in missing:
             try:
-                manifest.check(task)
+                folder.check(task)
                 self.tasks.append(task)
             except FileError as error:
                 self._fail(Failure(task.line, str(error)))
@@ -51,7 +49,7 @@ class Run:
     def _store(self, made: Made, data: bytes) -> None:
         seconds = sum(made.report.timings[f"{stage}_s"] for stage in ("text", "encode", "sampling", "decode"))
         try:
-            self._on_picture(made.task, self._manifest.store(made.task, data, seconds))
+            self._on_picture(made.task, self._folder.store(made.task, data, seconds))
         except NameTaken as error:
             self._fail(Failure(made.task.line, str(error)))
 

@@ -1,28 +1,61 @@
-"""From jobs to single pictures, each with a key that changes whenever its pixels could."""
+"""From jobs to single pictures, each with a key that changes whenever its pixels could.
+
+Keys are stored in manifests, so what goes into them must stay as it is. A setting at its default is left out, which
+lets new settings be added.
+"""
 
 import hashlib
+import json
+import posixpath
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import PurePosixPath
+from pathlib import Path
 
-from sdcli.batch.jobs import Faults, Line
+from sdcli.batch.jobs import Job
+from sdcli.batch.line_errors import LineErrors
+from sdcli.kernels.backend import Progress
 from sdcli.models.containers.file import stamp
+from sdcli.models.model import Model
 from sdcli.pipeline.engine import Engine
-from sdcli.request import Request
-from sdcli.settings.sampling import RANDOM_SEEDS
+from sdcli.request import SETTINGS, Request
+from sdcli.settings.sampling import SEEDS
 
-Stamps = list[tuple[str, int, int]]  # the name, size and time of each file that a job uses
-_DEFAULTS = vars(Request())
+Stamps = list[tuple[str, int, int]]  # the name, size and modification time of each file that a job uses
+_MODEL_SETTINGS = ("prediction", "zero_snr", "size", "latent_scale", "steps", "cfg_scale", "sampler", "scheduler")
+_DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class JobKeys:
+    """Neither holds the line number, so adding or moving jobs does not make the others new."""
+
+    whole: tuple[str, int]  # a digest of all that the pixels depend on, and the job's count among its equals
+    written: str  # a digest of the job's own settings alone
+
+    def picture(self, index: int) -> str:
+        return digest(*self.whole, index)
+
+
+@dataclass(frozen=True, slots=True)
 class Task:
-    line: int
+    """One picture of a job."""
+
+    job: Job
+    job_keys: JobKeys
+    index: int
     key: str
     file: str  # relative to the output folder
-    request: Request  # for one picture, with its seed
+    seed: int
+
+    @property
+    def line(self) -> int:
+        return self.job.line
+
+    @property
+    def request(self) -> Request:
+        return replace(self.job.request, batch_count=1, seed=self.seed)
 
 
 @dataclass(frozen=True)
@@ -31,39 +64,65 @@ class Failure:
     error: str
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
 
 
-def check(lines: Sequence[Line], engine: Engine) -> list[Stamps]:
+def run_key(model: Model, weight_type: str | None, metadata: bool) -> str:
+    """Stands for what all jobs share, apart from the model's files."""
+    settings = {name: getattr(model.settings, name) for name in _MODEL_SETTINGS}
+    record = {"sdcli.format_version": "1", "sdcli.settings": json.dumps(settings)}
+    if settings["prediction"] != "x0":
+        record["modelspec.prediction_type"] = "v" if settings["prediction"] == "v" else "epsilon"
+    return ascii((model.name, record, weight_type, metadata))
+
+
+def check(jobs: Sequence[Job], engine: Engine, progress: Progress) -> list[Stamps]:
     """Tries each job's settings against the model, and finds its files. Input pictures are read only in their turn."""
-    stamps, faults, text_graph = [], Faults(), cache(engine.model.text_graph)
-    for line in lines:
-        with faults.on_line(line.number):
-            engine.settle(replace(line.request, init_img=None, mask=None))
-            if line.request.clip_skip:
-                text_graph(1, line.request.clip_skip)  # raises if the encoder has too few layers
-            stamps.append([(path.name, *stamp(path)[1:]) for path in engine.files(line.request)])
-    faults.raise_any()
+
+    @cache
+    def stamped(path: Path) -> tuple[str, int, int]:
+        return path.name, *stamp(path)[1:]
+
+    stamps, errors, text_graph = [], LineErrors(), cache(engine.model.text_graph)
+    for done, job in enumerate(jobs, 1):
+        with errors.on_line(job.line):
+            engine.settle(replace(job.request, init_img=None, mask=None))
+            if job.request.clip_skip:
+                text_graph(1, job.request.clip_skip)  # raises if the encoder has too few layers
+            stamps.append([stamped(path) for path in engine.files(job.request)])
+        progress("checking jobs", done, len(jobs))
+    errors.raise_any()
     return stamps
 
 
-def expand(lines: Sequence[Line], stamps: Sequence[Stamps], *, run: str, salt: str, extension: str) -> Iterator[Task]:
-    """`run` stands for the options that all jobs share. Random seeds follow from `salt`, so a rerun draws the same.
-
-    A key leaves out the line number: adding or moving jobs does not make the others new.
-    """
+def expand(
+    jobs: Sequence[Job],
+    stamps: Sequence[Stamps],
+    *,
+    run: str,
+    extension: str,
+    random_seed: Callable[[JobKeys, int], int],
+) -> Iterator[Task]:
+    """`random_seed` is asked, with the number of pictures, for the first seed of each job that states none."""
     repeats: Counter[str] = Counter()
-    for place, (line, files) in enumerate(zip(lines, stamps, strict=True), 1):
-        request = line.request
-        settings = [(name, str(value)) for name, value in vars(request.single(0)).items() if value != _DEFAULTS[name]]
-        job = _digest(run, sorted(settings), files, line.output or extension)
-        repeats[job] += 1
-        if request.seed is None:
-            request = replace(request, seed=int(_digest(salt, job, repeats[job]), 16) % RANDOM_SEEDS)
-        for index in range(request.batch_count):
-            key = _digest(job, repeats[job], index)
-            name = PurePosixPath(line.output or f"{place:05}{extension}")
-            number = f"-{index + 1:05}" if request.batch_count > 1 else ""
-            mark = "" if line.output else f"-{key[:8]}"  # an edited job gets a new name, and the old picture stays
-            yield Task(line.number, key, str(name.with_stem(name.stem + number + mark)), request.single(index))
+    for place, (job, files) in enumerate(zip(jobs, stamps, strict=True), 1):
+        whole = digest(run, _changed(vars(job.request)), files, job.output or extension)
+        written = digest(_changed(job.written), job.output)
+        repeats[whole] += 1
+        repeats[written] += 1
+        keys, count = JobKeys((whole, repeats[whole]), digest(written, repeats[written])), job.request.batch_count
+        seed = random_seed(keys, count) if job.request.seed is None else job.request.seed
+        stem, suffix = posixpath.splitext(job.output or f"{place:05}{extension}")
+        for index in range(count):
+            key = keys.picture(index)
+            number = f"-{index + 1:05}" if count > 1 else ""
+            mark = "" if job.output else f"-{key[:8]}"  # an edited job gets a new name, and the old picture stays
+            yield Task(job, keys, index, key, stem + number + mark + suffix, (seed + index) % SEEDS)
+
+
+def _changed(settings: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Asking for more pictures keeps those that there are, so their count is left out."""
+    return sorted(
+        (name, str(value)) for name, value in settings.items() if value != _DEFAULTS[name] and name != "batch_count"
+    )

@@ -1,5 +1,6 @@
 """`sdcli batch`."""
 
+import os
 import sys
 from contextlib import closing, redirect_stdout
 from functools import lru_cache
@@ -24,7 +25,7 @@ _output, _cluster = panel("Output"), panel("Cluster")
 
 @spread
 def batch(
-    file: Annotated[str, Argument(help="One prompt a line, or JSON Lines. - is standard input.", metavar="FILE")],
+    file: Annotated[str, Argument(help="One prompt a line, CSV, TSV or JSON. - is standard input.", metavar="FILE")],
     output: Annotated[Path, _output("The folder for pictures and manifest.", "--output", "-o", metavar="FOLDER")],
     defaults: RequestOptions,
     loading: LoadOptions,
@@ -42,11 +43,11 @@ def batch(
     started = perf_counter()
     from sdcli import Report
     from sdcli.batch import local
+    from sdcli.batch.folder import OutputFolder, locked
     from sdcli.batch.jobs import read_jobs
-    from sdcli.batch.manifest import Manifest, sole_batch_in
+    from sdcli.batch.manifest import Manifest
     from sdcli.batch.run import Run
-    from sdcli.batch.tasks import check, expand
-    from sdcli.models.identify.detect import record_of
+    from sdcli.batch.tasks import check, expand, run_key
 
     settings = LoadSettings(**loading)
     if ray is not None:
@@ -57,35 +58,35 @@ def batch(
         raise RequestError("--workers has no effect without --ray.")
     extension, metadata = f".{format}", not no_metadata
     Request(**{name: value for name, value in defaults.items() if name != "mask"})  # a job may have its picture
-    lines = read_jobs(file, defaults, extension=extension, metadata=metadata)
-    check_effect(defaults, [line.request for line in lines])
+    file, output = os.path.expanduser(file), Path(os.path.expanduser(output))  # Windows' shells leave ~ to the program
 
     report, stdout, notify = Report(), sys.stdout, lru_cache(notice)
     images: list[dict[str, Any]] = []
 
     def announce(task: "Task", path: Path) -> None:
-        images.append({"path": str(path), "seed": task.request.seed, "line": task.line})
+        images.append({"path": str(path), "seed": task.seed, "line": task.line})
         if not json:
-            write(f"{path}  seed {task.request.seed}", stdout)
+            write(f"{path}  seed {task.seed}", stdout)
 
-    with sole_batch_in(output), ProgressBar() as bar:
-        manifest = Manifest(output, overwrite=overwrite)
+    with locked(output), ProgressBar() as bar:
+        jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notify, progress=bar)
+        check_effect(defaults, [job.request for job in jobs])
+        manifest = Manifest(output, notify)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
             engine = open_engine(loading if ray is None else loading | ON_CPU, notify)
-            stamps = check(lines, engine)
+            stamps = check(jobs, engine, bar)
             report.device = engine.device.backend.name  # a missing GPU ends the run here, and does not fail each job
-        shared = ascii((engine.model.name, record_of(engine.model.settings), settings.type, metadata))
+        shared = run_key(engine.model, settings.type, metadata)
         run = Run(
-            manifest,
-            list(expand(lines, stamps, run=shared, salt=manifest.salt, extension=extension)),
+            OutputFolder(output, manifest, overwrite=overwrite, metadata=metadata),
+            list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed)),
             on_picture=announce,
             on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
         )
         if ray is None or not run.tasks:
             outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
         else:
-            options = {name: value for name, value in vars(settings).items() if value is not None}
-            outcomes = cluster.make_all(ray, run.tasks, options, workers=workers, metadata=metadata, notify=notify)
+            outcomes = cluster.make_all(ray, run.tasks, settings, workers=workers, metadata=metadata, notify=notify)
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))
 
