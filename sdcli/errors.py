@@ -17,8 +17,8 @@ class FileError(Error):
 
 
 class NumericError(Error):
-    def __init__(self, stage: str) -> None:
-        self.stage = stage
+    def __init__(self, stage: str, half_sums: bool) -> None:
+        self.stage, self.half_sums = stage, half_sums  # the stage summed in fp16, which may be the cause
 
     def __str__(self) -> str:
         return (

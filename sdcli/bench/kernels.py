@@ -6,7 +6,7 @@ from statistics import median
 
 from sdcli.bench.cases import KERNELS, Case
 from sdcli.bench.inputs import random_inputs
-from sdcli.kernels.backend import Array, Backend, Program, Progress, Stage
+from sdcli.kernels.backend import Array, Backend, Precision, Program, Progress, Stage
 from sdcli.kernels.graph import Graph
 
 SAMPLES = 3
@@ -22,9 +22,9 @@ class Row:
     gib_s: float | None = None
 
 
-def measure(backend: Backend, kernel: str, progress: Progress) -> Iterator[Row]:
+def measure(backend: Backend, kernel: str, progress: Progress, precision: Precision = "fp16") -> Iterator[Row]:
     cases = list(KERNELS[kernel]())
-    stages = {case.name: Stage(Graph({"result": case.result}), case.method) for case in cases}
+    stages = {case.name: Stage(Graph({"result": case.result}), case.method, precision=precision) for case in cases}
     programs = backend.load(backend.plan(stages), progress).programs  # in one plan, they compile in parallel
     element_bytes = 4 if backend.name == "CPU" else 2
     for done, case in enumerate(cases):

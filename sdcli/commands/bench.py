@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Option, Typer
 
-from sdcli.commands.common import budget_line, open_engine
+from sdcli.commands.common import concessions_line, open_engine
 from sdcli.commands.console import ProgressBar, notice, print_json, result, table
 from sdcli.commands.options import Given, Json, offer, spread
 from sdcli.errors import RequestError
@@ -41,7 +41,7 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
     @spread
     def command(
         loading: Annotated[Given, offer(LoadSettings, without=[FolderSettings])],
-        options: Annotated[Given, offer(Request, "width", "height")],
+        options: Annotated[Given, offer(Request, "width", "height", "precision")],
         conv_method: Methods = "all",
         profile: Profile = False,
         json: Json = False,
@@ -76,7 +76,12 @@ _network_command("unet", "sampling", "Time one guided step.")
 
 @app.command()
 @spread
-def kernels(device: Annotated[Given, offer(DeviceSettings)], only: Only = None, json: Json = False) -> None:
+def kernels(
+    device: Annotated[Given, offer(DeviceSettings)],
+    options: Annotated[Given, offer(Request, "precision")],
+    only: Only = None,
+    json: Json = False,
+) -> None:
     """Time single kernels on standard shapes."""
     from sdcli.bench.cases import KERNELS
     from sdcli.bench.kernels import measure
@@ -85,8 +90,9 @@ def kernels(device: Annotated[Given, offer(DeviceSettings)], only: Only = None, 
     if unknown := [name for name in only or () if name not in KERNELS]:
         raise RequestError(f"There is no kernel {unknown[0]!r}. Choose from {', '.join(KERNELS)}.")
     backend = open_backend(DeviceSettings(**device), notice)
+    chosen, precision = dict.fromkeys(only or KERNELS), Request(**options).precision
     with ProgressBar() as progress:
-        rows = [row for kernel in dict.fromkeys(only or KERNELS) for row in measure(backend, kernel, progress)]
+        rows = [row for kernel in chosen for row in measure(backend, kernel, progress, precision)]
     if json:
         fields = [{key: value for key, value in vars(row).items() if value is not None} for row in rows]
         print_json({"device": backend.name, "rows": fields})
@@ -110,7 +116,7 @@ def _show_network(work: str, device: str, rows: Sequence[dict[str, Any]]) -> Non
     for row in rows:
         if "layers" in row:
             result(f"Layers under {row['conv_method']}\n\n{_profile_tables(row['layers'])}\n")
-        for line in budget_line(row["concessions"]):
+        for line in concessions_line(row["concessions"]):
             notice(f"{row['conv_method']}: {line}")
     cells = [
         [row["conv_method"], f"{row['ms']:.2f}", _rate(row["tflops"]), f"{row['scratch_mib']:.0f}"] for row in rows

@@ -21,8 +21,8 @@ def open_engine(options: Given, notify: Callable[[str], None] | None = None) -> 
     return engine
 
 
-def budget_line(concessions: Sequence[str]) -> list[str]:
-    return [f"To fit the memory: {'; '.join(concessions)}."] if concessions else []
+def concessions_line(concessions: Sequence[str]) -> list[str]:
+    return [f"Concessions: {'; '.join(concessions)}."] if concessions else []
 
 
 def describe(report: "Report") -> str:
@@ -40,4 +40,4 @@ def describe(report: "Report") -> str:
         )
         for name in names
     ]
-    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *budget_line(report.concessions)])
+    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *concessions_line(report.concessions)])

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
-from sdcli.commands.common import ON_CPU, budget_line, open_engine
+from sdcli.commands.common import ON_CPU, concessions_line, open_engine
 from sdcli.commands.console import notice, print_json, result, table
 from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
 from sdcli.request import request_from
@@ -64,6 +64,6 @@ def _describe(planned: "Plan", device: str) -> str:
             table(("stage", "layer", "method", "detail", "scratch MiB", "estimated ms"), layers, text_columns=4),
             "",
             table((device, "layers", "estimated ms a run", "MiB"), totals),
-            *budget_line(planned.concessions),
+            *concessions_line(planned.concessions),
         ]
     )

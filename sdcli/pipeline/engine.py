@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+from sdcli.errors import NumericError
 from sdcli.kernels.backend import Plan, Progress
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
@@ -83,13 +84,26 @@ class Engine:
             job = self._job(settled) if unchanged is None else Job([Paste(unchanged, None)], self._graphs, unchanged)
         used = self._used_files(settled, loras)
 
-        for index in range(request.batch_count):
-            seed = (settled.seed + index) % SEEDS
+        def draw(job: Job, single: Request, seed: int) -> Picture:
             with _unchanged(used):
                 runner = job.load(self.device, report, emit)
                 sources = [each.hashed() for each in used]  # starts now that the files are in the page cache
-                image = job.run(runner, seed)
-            yield Picture(image, seed, settled.request.single(index), sources, self._model_options)
+                return Picture(job.run(runner, seed), seed, single, sources, self._model_options)
+
+        for index in range(request.batch_count):
+            seed, single = (settled.seed + index) % SEEDS, settled.request.single(index)
+            try:
+                picture = draw(job, single, seed)
+            except NumericError as error:
+                if not error.half_sums:
+                    raise
+                emit(NoticeEvent(f"Seed {seed} gave NaN or infinity with sums in fp16, and is drawn again without."))
+                report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
+                single = replace(single, precision="fp32-sums")
+                with report.timing("compile"):
+                    again = self._job(settle(single, model, self._reader, lambda told_before: None))
+                picture = draw(again, single, seed)
+            yield picture
 
     def settle(self, request: Request) -> Request:
         """The request with this model's defaults written out, and a seed drawn if it has none."""

@@ -45,6 +45,7 @@ class Runner:
 
     backend: Backend
     programs: Mapping[str, Program]
+    plan: Plan | None
     report: Report
     emit: Listener
 
@@ -55,7 +56,8 @@ class Runner:
     def download(self, stage: str, array: Array) -> Floats:
         values = self.backend.download(array)
         if not np.isfinite(values).all():
-            raise NumericError(stage)
+            layers = self.plan.layers if self.plan else ()
+            raise NumericError(stage, any(layer.half_sums for layer in layers if layer.stage == stage))
         return values
 
 
@@ -90,11 +92,11 @@ class Job:
         """Call it before each `run`, since another job may have used the device meanwhile."""
         with report.timing("load"):
             report.device = device.backend.name
-        programs: Mapping[str, Program] = {}
-        if self.stages:
-            plan, programs = device.load(self.stages, report, lambda *progress: _tell(emit, *progress))
-            report.add(self.needs(plan))
-        return Runner(device.backend, programs, report, emit)
+        if not self.stages:
+            return Runner(device.backend, {}, None, report, emit)
+        plan, programs = device.load(self.stages, report, lambda *progress: _tell(emit, *progress))
+        report.add(self.needs(plan))
+        return Runner(device.backend, programs, plan, report, emit)
 
     def run(self, runner: Runner, seed: int) -> Image.Image:
         def take(step: Step, state: State) -> State:

@@ -19,7 +19,7 @@ class Report:
     steps: int = 0
     timings: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIMINGS, 0.0))
     memory: dict[str, float] = field(default_factory=lambda: dict.fromkeys(MEMORY, 0.0))
-    concessions: list[str] = field(default_factory=list)  # what was given up to fit the device's memory
+    concessions: list[str] = field(default_factory=list)  # what was given up to fit the memory, or after an overflow
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:

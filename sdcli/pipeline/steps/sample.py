@@ -27,7 +27,11 @@ class Sample(Step):
         unet = partial(graphs, of.model.networks["unet"], *of.canvas, tokens, circular=of.request.circular)
         leaner = unet(guided=True, sequential_cfg=True) if of.guided else None
         spare_bytes = _LATENTS_HELD * of.cells[0] * of.cells[1] * 4 * 4
-        return {self.name: Stage(unet(guided=of.guided)(), of.request.conv_method, leaner, spare_bytes)}
+        return {
+            self.name: Stage(
+                unet(guided=of.guided)(), of.request.conv_method, leaner, spare_bytes, of.request.precision
+            )
+        }
 
     def run(self, state: State, runner: Runner) -> State:
         backend, sigmas = runner.backend, self.of.sigmas()

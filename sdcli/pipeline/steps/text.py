@@ -23,8 +23,8 @@ class EncodeText(Step):
     of: Pass
 
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
-        chunks = sum(map(len, self.of.prompts))
-        return {self.name: Stage(graphs(self.of.model.networks["text"], chunks, self.of.request.clip_skip)())}
+        graph = graphs(self.of.model.networks["text"], sum(map(len, self.of.prompts)), self.of.request.clip_skip)
+        return {self.name: Stage(graph(), precision="fp32-sums")}
 
     def run(self, state: State, runner: Runner) -> State:
         model, restore_mean = self.of.model, self.of.request.emphasis == "original"

@@ -62,4 +62,4 @@ class Decode(Step):
 
 def _stage(graphs: Graphs, network: str, of: Pass) -> Stage:
     graph = graphs(of.model.networks[network], *of.canvas, circular=of.request.circular)
-    return Stage(graph(), of.request.vae_conv_method or of.request.conv_method)
+    return Stage(graph(), of.request.vae_conv_method or of.request.conv_method, precision=of.request.precision)
