@@ -9,6 +9,7 @@ from typer import Argument
 
 from sdcli.commands.console import print_json, result, table
 from sdcli.commands.options import Json
+from sdcli.pictures.record import Record
 
 if TYPE_CHECKING:
     from sdcli.models.summary import Summary
@@ -19,17 +20,31 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show what a checkpoint, a LoRA or a generated picture holds."""
-    from sdcli.commands.pictures import show_picture
     from sdcli.models.summary import summarize
     from sdcli.pictures.reading import is_picture
 
     file = expanduser(file)
     if is_picture(Path(file)):
-        show_picture(Path(file), json)
+        _show_picture(Path(file), json)
     elif json:
         print_json(_as_json(summarize(file)))
     else:
         result(_as_text(summarize(file)))
+
+
+def _show_picture(path: Path, json: bool) -> None:
+    from sdcli.pictures.formats import read_record, read_texts
+    from sdcli.pictures.reading import opened
+
+    with opened(path) as image:
+        facts = {"kind": "picture", "format": image.format, "width": image.width, "height": image.height}
+    text = read_texts(path)[0]
+    if not json:
+        result("{format} picture, {width}x{height}".format_map(facts) + "\n" + (text or "It holds no settings."))
+        return
+    record, unhonoured = read_record(path) or (Record({}), [])
+    sources = [source._asdict() for source in record.sources]
+    print_json(facts | {"parameters": text, "settings": record.settings, "sources": sources, "unhonoured": unhonoured})
 
 
 def _as_json(summary: "Summary") -> dict[str, Any]:

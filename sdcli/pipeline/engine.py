@@ -93,17 +93,17 @@ class Engine:
         for index in range(request.batch_count):
             seed, single = (settled.seed + index) % SEEDS, settled.request.single(index)
             try:
-                picture = draw(job, single, seed)
-            except NumericError as error:
+                yield draw(job, single, seed)
+                continue
+            except NumericError as error:  # it holds arrays on the device, so the second try waits until it is gone
                 if not error.half_sums:
                     raise
-                emit(NoticeEvent(f"Seed {seed} gave NaN or infinity with sums in fp16, and is drawn again without."))
-                report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
-                single = replace(single, precision="fp32-sums")
-                with report.timing("compile"):
-                    again = self._job(settle(single, model, self._reader, lambda told_before: None))
-                picture = draw(again, single, seed)
-            yield picture
+            emit(NoticeEvent(f"Seed {seed} gave NaN or infinity with sums in fp16, so it is drawn again in fp32 sums."))
+            report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
+            single = replace(single, precision="fp32-sums")
+            with report.timing("compile"):
+                again = self._job(settle(single, model, self._reader, lambda repeated_notice: None))
+            yield draw(again, single, seed)
 
     def settle(self, request: Request) -> Request:
         """The request with this model's defaults written out, and a seed drawn if it has none."""

@@ -17,7 +17,7 @@ from sdcli.kernels.errors import MemoryShortage
 from sdcli.pictures.formats import read_texts
 from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture
-from tests.sdcli.support import QUICK, SDCLI, files, same_pixels, save_lora
+from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
 
 DRAW = ["txt2img", "-p", "a fox", *QUICK]
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -128,6 +128,13 @@ def test_from_repeats_a_picture(cli, extension):
     run = cli("txt2img", *files_, "--from", f"a.{extension}", "-o", f"b.{extension}")
     data = Path(f"a.{extension}").read_bytes()
     assert Path(f"b.{extension}").read_bytes() == data and b"private" not in data and "differs" not in run.err
+
+
+def test_a_picture_from_the_first_release_repeats(cli):
+    stored = Path(__file__).with_name("stored") / "drawn-version-1.png"
+    run = cli("txt2img", "-m", "demo", "--from", stored, "-o", "again.png")
+    assert run.status == 0 and "differs" not in run.err and "cannot honour" not in run.err
+    assert abs(pixels("again.png").astype(int) - pixels(stored)).max() <= 1
 
 
 def test_from_takes_webuis_settings_and_reports_the_rest(cli):
