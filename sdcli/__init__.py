@@ -1,5 +1,6 @@
 """A command-line Stable Diffusion engine on its own CUDA kernels. docs/python.md describes the names below."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,10 @@ __all__ = [
     "Cancelled", "Device", "Engine", "Error", "NoticeEvent", "Picture", "ProgressEvent", "Report", "Request", "Result",
     "load",
 ]  # fmt: skip
+
+# In a checkout, `kernels` and `models` are symbolic links to the folders beside this one. Git for Windows writes files.
+if os.path.isfile(os.path.join(__path__[0], "kernels")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
     from sdcli.errors import Cancelled

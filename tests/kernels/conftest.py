@@ -10,6 +10,7 @@ from tests.emulator.device import Emulator, emulate
 
 EMULATED = ["emulated-sm_75", "emulated-sm_90", *(["emulated-sm_86"] if os.environ.get("CI") else [])]
 GPUS = ["gpu", "gpu-sm_120", "gpu-sm_86", "gpu-sm_75"]  # a card can run the portable kernels of others
+CAN_EMULATE, NO_EMULATOR = os.name == "posix" and shutil.which("g++"), "the emulator needs POSIX and g++"
 
 
 def pytest_configure(config):
@@ -21,7 +22,7 @@ def _open(name):
     """The back end, or why there is none."""
     kind, _, arch = name.partition("-")
     if kind == "emulated":
-        return emulate(arch) if shutil.which("g++") else "the emulator needs g++"
+        return emulate(arch) if CAN_EMULATE else NO_EMULATOR
     try:
         return open_cpu() if kind == "cpu" else open_cuda(arch=arch or None)
     except DeviceError as error:
@@ -52,8 +53,8 @@ def gpu(request):
 @pytest.fixture
 def emulator():
     """Gives the class, for tests that watch a device of their own."""
-    if not shutil.which("g++"):
-        pytest.skip("the emulator needs g++")
+    if not CAN_EMULATE:
+        pytest.skip(NO_EMULATOR)
     return Emulator
 
 

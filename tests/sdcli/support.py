@@ -30,9 +30,8 @@ def psnr(first, second):
 
 def files(folder="."):
     """All of them, hidden ones too."""
-    return sorted(
-        os.path.relpath(os.path.join(top, name), folder) for top, _, names in os.walk(folder) for name in names
-    )
+    paths = (Path(top, name) for top, _, names in os.walk(folder) for name in names)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def save_lora(name):

@@ -138,6 +138,10 @@ def test_named_outputs_replace_nothing_unasked(cli):
         assert cli(*BATCH, *options).status == status
     assert [entry["seed"] for entry in manifest()] == [2]
 
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's symbolic links")
+def test_an_output_cannot_leave_the_folder_by_a_link(cli):
+    os.mkdir("out")
     os.symlink("..", "out/link")
     write_jobs({"output": "link/a.png"})
     assert "out of the output folder" in cli(*BATCH).err and not Path("a.png").exists()
