@@ -2,7 +2,8 @@
 
 The vocabulary follows from the merge list: 256 bytes, the same again at the end of a word, then one token a merge.
 So there is nothing to build but one dictionary: the first prompt takes 15 ms, against 160 ms with `tokenizers`.
-The ids are that library's, except that a word's last capital sigma becomes a final sigma, as in CLIP's own code.
+Text is first repaired by ftfy, as in CLIP's training and in webui. For clean text the ids are that library's, except
+that a word's last capital sigma becomes a final sigma, as in CLIP's own code.
 """
 
 import re
@@ -18,6 +19,7 @@ CHUNK_TOKENS = 75
 POSITIONS = CHUNK_TOKENS + 2
 
 _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)|[a-z]+|[0-9]|[^\sa-z0-9]+", re.ASCII)
+_ASCII_TO_REPAIR = re.compile(r"&#?\w+;|[\x00-\x08\x0b\x0e-\x1f\x7f]")  # HTML entities and control characters
 _WORD_END = "</w>"
 
 # The merge list spells printable bytes as themselves, and the others as the characters from 256 up.
@@ -29,6 +31,24 @@ _ALPHABET = [chr(code) for code in _PRINTABLE + list(range(256, 512 - len(_PRINT
 
 def tokenize(text: str) -> list[int]:
     """The ids of the text, with no start or end token."""
+    return _ids(clean(text))
+
+
+def clean(text: str) -> str:
+    """Straightens quotes, narrows full-width marks, decodes HTML entities and undoes wrong encodings."""
+    if text.isascii() and not _ASCII_TO_REPAIR.search(text):
+        return text
+    import ftfy  # slow to import, and most prompts do not need it
+
+    return ftfy.fix_text(text)
+
+
+def is_changed_by_cleaning(text: str) -> bool:
+    """Whether sdcli 0.1.0, which did not clean text, read it as other tokens."""
+    return (cleaned := clean(text)) != text and _ids(cleaned) != _ids(text)
+
+
+def _ids(text: str) -> list[int]:
     text = unicodedata.normalize("NFC", text).lower()
     words = _WORD.finditer("".join(map(_ascii_of_same_class, text)))
     return [token for word in words for token in _merge(text[word.start() : word.end()].encode(errors="replace"))]

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
+import ftfy
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel
@@ -117,7 +118,6 @@ def network_references():
     vae = filled(AutoencoderKL(block_out_channels=cases.VAE.channels, **blocks), model, "vae")
     posterior = vae.encode(channels_first(cases.picture())).latent_dist
     yield "mean latent", channels_last(0.18215 * posterior.mean)
-    yield "sampled latent", channels_last(0.18215 * (posterior.mean + posterior.std * channels_first(cases.latent())))
     yield "decoded", channels_last(vae.decode(channels_first(cases.latent()) / 0.18215).sample)
 
 
@@ -148,7 +148,7 @@ def main():
     save_pickles()
     np.savez(FOLDER / "networks.npz", **{name: np.asarray(values) for name, values in network_references()})
     tokenizer = oracle.clip_tokenizer()
-    lines = [json.dumps(tokenizer(text, add_special_tokens=False).input_ids) for text in cases.TEXTS]
+    lines = [json.dumps(tokenizer(ftfy.fix_text(text), add_special_tokens=False).input_ids) for text in cases.TEXTS]
     (FOLDER / "tokens.jsonl").write_text("\n".join([*lines, ""]))
     pipeline = oracle.demo_pipeline()
     for name, options in cases.PICTURES.items():
