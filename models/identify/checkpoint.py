@@ -52,7 +52,7 @@ def open_checkpoint(source: str, networks: Collection[str] = NETWORKS) -> Checkp
         part, pipeline = (whole := Path(os.path.abspath(path))).name, whole.parent
         if part in folders.PARTS.values() and os.path.isfile(pipeline / folders.INDEX):  # its settings lie beside it
             path, networks = pipeline, [network for network in NETWORKS if folders.PARTS[network] == part]
-        name = source.partition("/")[2] if from_hub else _folder_name(path)
+        name = source.rpartition("/")[2] if from_hub else _folder_name(path)
         return _open_folder(source, name, path, networks, prefer_fp16=from_hub)
     contents = open_file(path)
     tensors, files = _canonical(contents.tensors, source), (contents.file,)
