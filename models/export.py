@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -26,6 +27,8 @@ def export(model: Model, format: str, *, as_gguf: bool) -> tuple[int, Iterator[b
         for piece in (gguf if as_gguf else safetensors).write(tensors, record_of(model.settings)):
             yield piece
             release_pages()
+        for file in chain(*model.files.values()):
+            file.check()  # it may have been overwritten while the last tensor was read
 
     return sum(tensor.nbytes for tensor in tensors), pieces()
 

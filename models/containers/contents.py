@@ -23,6 +23,7 @@ class Contents:
     file: WeightsFile
     container: str
     tensors: Mapping[str, Stored]  # by the file's own names
+    offsets: Mapping[str, int]  # where each starts in the file
     metadata: Mapping[str, str]
 
 
@@ -31,6 +32,7 @@ class FormatError(Exception):
 
 
 CUT_OFF = "is cut off: download it again"
+UNFINISHED = "Its download never finished: resume it, or download it again"
 
 
 def block_of(format: str) -> tuple[int, int] | None:

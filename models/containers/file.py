@@ -8,13 +8,15 @@ import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from sdcli.kernels.cache import cached
 from sdcli.kernels.weights import Bytes
+from sdcli.models.containers import sigbus
 from sdcli.models.errors import ModelError
 
 MAX_COPIED_BYTES = 8 << 20  # smaller files are read and closed, since Windows cannot replace one that is mapped
@@ -39,10 +41,14 @@ def stamp(path: Path) -> Stamp:
     return Stamp(os.path.realpath(path), status.st_size, status.st_mtime_ns)
 
 
+def _has_changed(stream: BinaryIO, opened: Stamp) -> bool:
+    status = os.fstat(stream.fileno())
+    return (status.st_size, status.st_mtime_ns) != (opened.size, opened.modified_ns)
+
+
 class WeightsFile:
     def __init__(self, path: Path) -> None:
         self.path, self._stream = path, path.open("rb")
-        close = weakref.finalize(self, self._stream.close)
         status = os.fstat(self._stream.fileno())
         self.stamp, self._inode = Stamp(os.path.realpath(path), status.st_size, status.st_mtime_ns), status.st_ino
         self._hashes: dict[bool, Future[str]] = {}
@@ -50,18 +56,17 @@ class WeightsFile:
         self.data: bytes | mmap.mmap
         if status.st_size <= MAX_COPIED_BYTES:
             self.data = self._stream.read()
-            close()
+            self._stream.close()
         else:
             self.data = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
             _maps.add(self.data)
+            weakref.finalize(self.data, self._stream.close)  # views keep the map after this object has gone
+            sigbus.guard(self.data, partial(_has_changed, self._stream, self.stamp))
 
     def check(self) -> None:
         """Raise if the mapped bytes are no longer those that were opened. Renaming or deleting does no harm."""
-        if not self._stream.closed:
-            status = os.fstat(self._stream.fileno())
-            if (status.st_size, status.st_mtime_ns) != self.stamp[1:]:
-                change = "cut short" if status.st_size < self.stamp.size else "overwritten"
-                raise ModelError(f"{self.path} was {change} while in use: load it again once it is whole")
+        if not self._stream.closed and _has_changed(self._stream, self.stamp):
+            raise ModelError(f"{self.path} was overwritten or cut short while in use: load it again once it is whole")
 
     def view(self, start: int, size: int) -> Bytes:
         self.check()

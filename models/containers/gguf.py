@@ -109,7 +109,9 @@ def read(file: WeightsFile) -> Contents:
         tensors[name] = tensor_at(file, start + offset, name, shape, format)
     if sum(tensor.nbytes for tensor in tensors.values() if tensor.format in BLOCKS) > len(file.data):
         raise FormatError("is damaged: its tensors overlap")  # which could make a small file a model of any size
-    return Contents(file, "GGUF", tensors, {key: value for key, value in values.items() if isinstance(value, str)})
+    offsets = {name: start + offset for name, *_, offset in listed}
+    metadata = {key: value for key, value in values.items() if isinstance(value, str)}
+    return Contents(file, "GGUF", tensors, offsets, metadata)
 
 
 def write(tensors: Sequence[Stored], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:

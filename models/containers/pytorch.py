@@ -67,14 +67,16 @@ def read(file: WeightsFile) -> Contents:
         state = root.items.get("state_dict", root) if isinstance(root, Node) else root
         leaves = dict(_find_tensors(state))
         check_count(len(leaves))
-        tensors = {name: _tensor(file, spans, name, node) for name, node in leaves.items()}
+        tensors, offsets = {}, {}
+        for name, node in leaves.items():
+            tensors[name], offsets[name] = _tensor(file, spans, name, node)
     except zipfile.BadZipFile:
         raise FormatError(CUT_OFF) from None
     except _MALFORMED as error:
         raise FormatError(f"is damaged: its pickle cannot be read ({str(error)[:100]})") from None
     if not tensors and isinstance(state, Node) and state.constructor not in _DICTIONARIES:
         raise FormatError(f"keeps its weights inside {state.constructor}, and sdcli runs no code from a file")
-    return Contents(file, "PyTorch pickle", tensors, {})
+    return Contents(file, "PyTorch pickle", tensors, offsets, {})
 
 
 def _read_zip(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
@@ -129,7 +131,8 @@ def _find_tensors(root: Any) -> Iterator[tuple[str, Node]]:
             raise FormatError(f"needs {node.constructor} to make its tensor {name}, and sdcli runs no code from a file")
 
 
-def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node) -> Stored:
+def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node) -> tuple[Stored, int]:
+    """The tensor, and where it starts in the file."""
     check_name(name)
     reference, offset, shape, strides = node.arguments[:4]
     (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
@@ -151,7 +154,7 @@ def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node)
         )
         return np.ascontiguousarray(view).reshape(-1).view(np.uint8)
 
-    return Stored(name, shape, format, read)
+    return Stored(name, shape, format, read), start + offset * item
 
 
 def _format_of(kind: Global) -> str:

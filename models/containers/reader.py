@@ -5,8 +5,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from sdcli.models.containers import gguf, safetensors
-from sdcli.models.containers.contents import Contents, FormatError
+from sdcli.models.containers.contents import UNFINISHED, Contents, FormatError
 from sdcli.models.containers.file import Stamp, WeightsFile, stamp
+from sdcli.models.containers.holes import refuse_holes
 from sdcli.models.errors import ModelError
 
 EXTENSIONS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
@@ -15,6 +16,7 @@ _SCALES = re.compile(r"\b(?:scaled_fp8|scale_weight|weight_scale|comfy_quant|_qu
 _ANY_SCALE = re.compile(r"\b(?!logit_scale|dora_scale)\w*scale\w*")
 _NOT_WEIGHTS = {
     rb"\Z": "is empty: download it again",
+    rb"\0{16}": f"is damaged: it starts with zeros. {UNFINISHED}",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights: fetch them with `git lfs pull`",
     rb"(?:\xef\xbb\xbf)?\s*<": "is a saved web page, not the weights: download the file itself",
     rb"\x89PNG|\xff\xd8\xff|RIFF": "is a picture, not a file of weights",
@@ -31,6 +33,7 @@ def open_file(path: Path) -> Contents:
             contents = _read(file := WeightsFile(path))
             if stamp(path) != file.stamp:  # safetensors opens it again, by name
                 raise FormatError("is still being written")
+            refuse_holes(contents)
             _refuse_scales(contents)
             _open[path, file.stamp] = contents
     except OSError as error:

@@ -5,18 +5,27 @@ are views of our own map.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from safetensors import SafetensorError, safe_open
 
 from sdcli.kernels.weights import Stored
-from sdcli.models.containers.contents import CUT_OFF, Contents, FormatError, check_count, check_name, tensor_at
+from sdcli.models.containers.contents import (
+    CUT_OFF,
+    MAX_HEADER_BYTES,
+    Contents,
+    FormatError,
+    check_count,
+    check_name,
+    tensor_at,
+)
 from sdcli.models.containers.file import WeightsFile
 
 
 def read(file: WeightsFile) -> Contents:
-    tensors, start = {}, 8 + int.from_bytes(file.data[:8], "little")
+    tensors, offsets, start = {}, {}, 8 + int.from_bytes(file.data[:8], "little")
     try:
         with safe_open(file.path, "numpy") as header:
             check_count(len(names := header.offset_keys()))
@@ -24,12 +33,24 @@ def read(file: WeightsFile) -> Contents:
                 check_name(name)
                 entry = header.get_slice(name)
                 tensors[name] = tensor = tensor_at(file, start, name, tuple(entry.get_shape()), entry.get_dtype())
-                start += prod(tensor.shape) * _bits(tensor.format) // 8
-            return Contents(file, "safetensors", tensors, header.metadata() or {})
+                offsets[name], start = start, start + prod(tensor.shape) * _bits(tensor.format) // 8
+            return Contents(file, "safetensors", tensors, offsets, header.metadata() or {})
     except SafetensorError as error:
         if start > len(file.data) or "not fully covered" in str(error):
             raise FormatError(f"is not as long as its header says, so it probably {CUT_OFF}") from None
         raise FormatError(f"is damaged: its safetensors header cannot be read ({str(error)[:160]!a})") from None
+
+
+def peek_metadata(path: str, key: str) -> str | None:
+    """One value, if the file is readable and has it. For searching thousands of files: parsing each is too slow."""
+    try:
+        with open(path, "rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        found = re.search(rb'"%s"\s*:\s*("(?:[^"\\]|\\.)*")' % key.encode(), header)
+        return str(json.loads(found[1])) if found else None
+    except (OSError, ValueError):
+        return None
 
 
 def _bits(dtype: str) -> int:

@@ -1,6 +1,8 @@
 """A file's hash and bytes are those that it had when opened."""
 
 import hashlib
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,10 +71,46 @@ def test_a_small_file_is_not_kept_open(path):
 
 
 @posix
-@pytest.mark.parametrize(("size", "message"), [(10, "cut short"), (500_000, "overwritten")])
-def test_writing_into_a_mapped_file_is_an_error(path, mapped, size, message):
+@pytest.mark.parametrize("size", [10, 500_000])
+def test_writing_into_a_mapped_file_is_an_error(path, mapped, size):
     contents = open_file(path)
     path.write_bytes(bytes(size))
     for use in (contents.tensors["x"].values, contents.file.short_hash().result):
-        with pytest.raises(ModelError, match=f"a.safetensors was {message} while in use"):
+        with pytest.raises(ModelError, match="a.safetensors was overwritten or cut short while in use"):
             use()
+
+
+READ_WHILE_CUT = """
+import os, sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from sdcli.models.containers import file
+
+file.MAX_COPIED_BYTES = 0
+opened = file.WeightsFile(Path(sys.argv[1]))
+view = opened.view(0, 400_000)
+os.truncate(opened.path, 10)
+print(sum(ThreadPoolExecutor(4).map(lambda _: int(view[5000:].sum()), range(4))), flush=True)
+try:
+    opened.check()
+except file.ModelError as error:
+    print(error, flush=True)
+
+import mmap, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with open(opened.path.with_stem("other"), "w+b") as other:
+    other.truncate(9000)
+    foreign = mmap.mmap(other.fileno(), 0)
+    other.truncate(0)
+    foreign[8000], foreign[8000]
+"""
+
+
+@posix
+def test_a_view_survives_its_file_being_cut_and_other_bus_errors_stay_fatal(path):
+    result = subprocess.run(
+        [sys.executable, "-c", READ_WHILE_CUT, path], check=False, capture_output=True, text=True, timeout=60
+    )
+    total, message = result.stdout.splitlines()
+    assert (total, result.returncode) == ("0", -signal.SIGBUS)
+    assert "cut short while in use" in message

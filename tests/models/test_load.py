@@ -51,7 +51,7 @@ def test_second_copies_that_a_merge_left_are_passed_over(tmp_path):
         "conditioner.embedders.0.transformer.": "cond_stage_model.transformer.",
     }
     for prefix, other in copies.items():
-        arrays |= {other + name: np.zeros(array.shape, np.float16) for name, array in only(arrays, prefix).items()}
+        arrays |= {other + name: np.ones(array.shape, np.float16) for name, array in only(arrays, prefix).items()}
     assert_same_weights(load_model(save(tmp_path / "merged.safetensors", arrays)), small_model("sdxl"))
 
 
