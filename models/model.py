@@ -8,6 +8,7 @@ import numpy as np
 from sdcli.kernels import formats
 from sdcli.kernels.graph import Graph, Tensor, concat, placeholder
 from sdcli.kernels.weights import Floats, Weight
+from sdcli.models.containers.contents import Contents
 from sdcli.models.containers.file import WeightsFile
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
@@ -40,6 +41,7 @@ class Model:
     settings: Settings
     files: Mapping[str, tuple[WeightsFile, ...]]  # by the option that named them: "model", "vae", "diffusion_model"
     vae_name: str | None = None
+    loras: tuple[Contents, ...] = ()  # the files that patch its weights, which may bundle embeddings too
 
     @property
     def networks(self) -> Mapping[str, Network]:
@@ -170,12 +172,9 @@ class Model:
         with self.weights.all_of("vae.encoder.") as fetch:
             return Graph({"moments": vae.encoder(Scope(fetch, "vae", circular), self.architecture.vae, picture)})
 
-    def latent_from(self, moments: Floats, noise: Floats | None = None) -> Floats:
-        """The sampler's latent: the mean, or a sample if there is noise."""
-        latent, log_variance = moments[..., :LATENT_CHANNELS], moments[..., LATENT_CHANNELS:]
-        if noise is not None:
-            latent = latent + np.exp(log_variance.clip(-30, 20) / 2) * noise
-        return latent * np.float32(self.settings.latent_scale)
+    def latent_from(self, moments: Floats) -> Floats:
+        """The sampler's latent, from the mean of the VAE's distribution."""
+        return moments[..., :LATENT_CHANNELS] * np.float32(self.settings.latent_scale)
 
     def check(self) -> None:
         """Raise for any tensor that is missing, misshapen or unknown. Only img2img needs the VAE's encoder."""

@@ -1,12 +1,14 @@
 """From the tensors that a LoRA file holds for one layer to patches of that layer's weight."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import isfinite, prod
 
 import numpy as np
 
-from sdcli.kernels.weights import Change, Decomposed, Factor, Hadamard, Kronecker, LowRank, Patch, Weight
+from sdcli.kernels.weights import Change, Decomposed, Factor, Hadamard, Kronecker, LowRank, Patch, Stored, Weight
+from sdcli.models.networks.unet import LATENT_CHANNELS
 
 Factors = Mapping[str, Factor]  # by LyCORIS's names: "lora_up", "hada_w1_a", "lokr_w2"
 
@@ -41,6 +43,19 @@ def patches_for(weight: Weight, factors: Factors, strength: float, stated: float
         return (Decomposed(change, magnitudes.astype(np.float32).reshape(-1), by_column, strength),)
     except (LookupError, ValueError):  # a factor is missing, or NumPy cannot combine the shapes
         raise ShapeMismatch from None
+
+
+def patches_for_inpainting(
+    weight: Weight, factors: Factors, strength: float, stated: float | None
+) -> tuple[Patch, ...]:
+    """For a 9-channel model's first convolution. A LoRA of a plain model changes the latent's channels alone."""
+    with suppress(ShapeMismatch):
+        return patches_for(weight, factors, strength, stated)
+    change = np.zeros(weight.shape, np.float32)
+    plain = Weight(Stored.of(weight.stored.name, weight.values()[:, :LATENT_CHANNELS]))
+    patched = replace(plain, patches=patches_for(plain, factors, strength, stated))
+    change[:, :LATENT_CHANNELS] = patched.values() - plain.values()
+    return patches_for(weight, {"diff": change}, 1, None)
 
 
 def _change(factors: Factors, size: tuple[int, int], strength: float, stated: float | None) -> Change:

@@ -10,12 +10,13 @@ import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.weights import Factor, Stored, Weight
-from sdcli.models.adapters.factors import ROLES, ShapeMismatch, patches_for
+from sdcli.models.adapters.embeddings import BUNDLED
+from sdcli.models.adapters.factors import ROLES, ShapeMismatch, patches_for, patches_for_inpainting
 from sdcli.models.adapters.peft import PeftConfig
 from sdcli.models.containers.contents import Contents
-from sdcli.models.errors import ModelError
+from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.families import FAMILIES
-from sdcli.models.identify.kinds import trained_family
+from sdcli.models.identify.kinds import trained_family, unsupported_adapter
 from sdcli.models.identify.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
@@ -28,14 +29,16 @@ _SUFFIXS = {
     **{f".lora_linear_layer.{side}.weight": f"lora_{side}" for side in ("up", "down")},
     **{f".lora_A{adapter}.weight": "lora_down" for adapter in ("", ".default")},
     **{f".lora_B{adapter}.weight": "lora_up" for adapter in ("", ".default")},
+    ".lora_A": "lora_down",
+    ".lora_B": "lora_up",
     ".lora_magnitude_vector.default.weight": "lora_magnitude_vector",
     ".w_norm": "diff",
 }
 _BIAS_SUFFIXS = (".diff_b", ".b_norm")
 _SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, [*_SUFFIXS, *_BIAS_SUFFIXS]))})$")
 _NETWORK = re.compile(
-    r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_)|"
-    r"(?P<text>lora_te1?_|text_encoder_|(?=text_model_|encoder_layers_))"
+    r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_|text_encoders_clip_g_transformer_)|"
+    r"(?P<text>lora_te1?_|text_encoder_|text_encoders_clip_[lh]_transformer_|(?=text_model_|encoder_layers_))"
     r"|lora_unet_|lycoris_|unet_|(?:model_)?diffusion_model_|)(?:text_model_)?"
 )
 _TEXT_LAYER = re.compile(
@@ -59,7 +62,8 @@ def with_loras(model: Model, loras: Sequence[Lora]) -> Model:
     named, by_key = dict(model.weights.named), _names_by_key(model)
     for lora in loras:
         named |= _patched(model, named, by_key, lora)
-    return replace(model, weights=replace(model.weights, named=named))
+    files = (*model.loras, *(lora.contents for lora in loras))
+    return replace(model, weights=replace(model.weights, named=named), loras=files)
 
 
 def _names_by_key(model: Model) -> dict[str, str]:
@@ -97,13 +101,15 @@ def _is_pruned_text_layer(model: Model, key: str) -> bool:
 
 def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
     contents, path = lora.contents, lora.contents.file.path
+    if kind := unsupported_adapter(contents.tensors):
+        raise UnsupportedModel(path, kind)
     layers: dict[str, dict[str, Stored]] = defaultdict(dict)
     unmatched = []
     for name, tensor in contents.tensors.items():
         key, role = _parse(name) or ("", "")
         if key in by_key and role not in layers[by_key[key]]:
             layers[by_key[key]][role] = tensor
-        elif key in by_key or not _is_pruned_text_layer(model, key):
+        elif key in by_key or not (_is_pruned_text_layer(model, key) or BUNDLED.fullmatch(name)):
             unmatched.append(name)
     if not any(map(_parse, contents.tensors)):
         raise ModelError(f"{path} is not a LoRA: none of its {len(contents.tensors)} tensors is a LoRA's")
@@ -114,7 +120,8 @@ def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str
         try:
             factors = {role: _values(tensor) for role, tensor in layers[name].items()}
             rank = next(iter(factors["lora_down"].shape), None) if "lora_down" in factors else None
-            patches = patches_for(named[name], factors, strength, peft.scale(name, rank))
+            make = patches_for_inpainting if name == "unet.conv_in.weight" and model.inpaints else patches_for
+            patches = make(named[name], factors, strength, peft.scale(name, rank))
             return replace(named[name], patches=named[name].patches + patches)
         except ShapeMismatch:
             return None

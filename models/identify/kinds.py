@@ -1,7 +1,7 @@
 """Telling models, LoRAs and embeddings apart, and refusing the kinds that we would run wrongly."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sdcli.models.errors import ModelError, UnsupportedModel
@@ -22,6 +22,20 @@ _UNSUPPORTED = {  # words in tensor names
     _TAESD: ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
     "an EDM model (CosXL)": ("\nedm_vpred.",),
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
+}
+_UNSUPPORTED_ADAPTERS = {  # words in tensor names
+    "an OFT or BOFT adapter": (".oft_blocks", ".oft_diag", ".oft_r", ".oft_R", ".boft_R"),
+    "an IA3 adapter": (".on_input", ".ia3_l"),
+    "a GLoRA adapter": (".a1.weight",),
+    "a VeRA adapter": (".vera_lambda_",),
+    "a Control-LoRA": ("\nlora_controlnet",),
+    "a ControlNet-LLLite": ("\nlllite_unet_",),
+    "an IP-Adapter": (".to_k_ip.",),
+}
+_UNSUPPORTED_LORAS = {
+    "a LoRA for Flux": ("double_blocks", "single_blocks", "single_transformer_blocks"),
+    "a LoRA for SD3 or another diffusion transformer": ("joint_blocks", "\ntransformer.", "\nlora_transformer_"),
+    "a motion LoRA for AnimateDiff": ("motion_modules",),
 }
 _TRAINED_FOR = {"sd_v1": "sd1", "sd_v2": "sd2", "sdxl_base_v0-9": "sdxl", "sdxl_base_v1-0": "sdxl"}
 _UNSUPPORTED_CLASSES = {  # by the start of the name
@@ -48,11 +62,20 @@ _ASSUMED: dict[str, dict[str, Any]] = {
 def adapter_kind(checkpoint: Checkpoint) -> str | None:
     if "unet.conv_in.weight" in checkpoint.tensors:  # merged checkpoints may keep an adapter's tensors as junk
         return None
+    if unsupported_adapter(checkpoint.listed):
+        return None
     names = "\n".join(checkpoint.listed)
     if _LORA.search(names):
         return LORA
     lone_matrix = [len(tensor.shape) for tensor in checkpoint.listed.values()] in ([1], [2]) and not checkpoint.tensors
     return EMBEDDING if lone_matrix or _EMBEDDING.search(names) else None
+
+
+def unsupported_adapter(tensor_names: Iterable[str]) -> str | None:
+    """The kind of a file that users take for a LoRA, if it is one that we do not run."""
+    names = "\n" + "\n".join(tensor_names)
+    kinds = _UNSUPPORTED_ADAPTERS | (_UNSUPPORTED_LORAS if _LORA.search(names) else {})
+    return next((kind for kind, words in kinds.items() if any(word in names for word in words)), None)
 
 
 def trained_family(metadata: Mapping[str, str]) -> str | None:
@@ -62,6 +85,8 @@ def trained_family(metadata: Mapping[str, str]) -> str | None:
 
 def _unsupported_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n" + "\n".join(checkpoint.listed)
+    if "unet.conv_in.weight" not in checkpoint.tensors and (adapter := unsupported_adapter(checkpoint.listed)):
+        return adapter
     if "control_model." in names and "unet" not in checkpoint.networks:
         return "a ControlNet"
     kinds = []

@@ -85,10 +85,10 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
         texts.append(request.negative_prompt)
     prompts, embeddings = [], []
     for prompt in map(parse, texts):
-        chunks, used = reader.read(prompt)
+        chunks, used, notices = reader.read(prompt, model.loras)
         prompts.append(chunks)
         embeddings += used
-        for notice in prompt.notices:
+        for notice in notices:
             notify(notice)
 
     picture = mask = None

@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.files import name_as_text
-from sdcli.models.adapters.embeddings import read_embedding
+from sdcli.models.adapters.embeddings import WrongFamily, bundles, read_embedding
 from sdcli.models.containers.contents import Contents
 from sdcli.models.containers.file import WeightsFile
 from sdcli.models.containers.reader import open_file
+from sdcli.models.errors import ModelError
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
 from sdcli.prompts.library import Library
@@ -20,6 +21,7 @@ from sdcli.prompts.syntax import Prompt
 
 MAX_CHUNKS = 64
 _COMMA_REACH = 20
+_KEPT_EMBEDDINGS = 256
 _EXPLICIT_EMBEDDING = re.compile(r"\bembedding:([^\s,]*[^\s,.])")  # ComfyUI's spelling
 
 
@@ -62,55 +64,85 @@ def _take_last_phrase(chunk: Chunk) -> Chunk:
     return []
 
 
+class Tokenized(NamedTuple):
+    chunks: list[Chunk]
+    embeddings: list[WeightsFile]
+    notices: list[str]  # the prompt's own, and those about its embeddings
+
+
+class _Name(NamedTuple):
+    """A word that stands for an embedding: a file's name, or one that a LoRA bundles."""
+
+    ids: list[int]
+    word: str
+    lora: Contents | None = None
+
+
 class PromptReader:
     """Tokenizes prompts for one model, putting embeddings in the place of their names."""
 
     def __init__(self, model: Model, embeddings: Library) -> None:
         self._model, self._library = model, embeddings
-        self._vectors: dict[Contents, list[Token]] = {}
+        self._vectors = lru_cache(_KEPT_EMBEDDINGS)(partial(read_embedding, model=model))
+        self._files: Sequence[Path] | None = None
+        self._names: dict[int, list[_Name]] = {}
 
-    def read(self, prompt: Prompt) -> tuple[list[Chunk], list[WeightsFile]]:
-        """The chunks, and the embedding files in them."""
-        used: list[WeightsFile] = []
-        sections = [
-            ([Weighted(token, weight) for token in unit] for text, weight in runs for unit in self._units(text, used))
-            for runs in prompt.sections
-        ]
-        return pack(sections), used
+    def read(self, prompt: Prompt, loras: Sequence[Contents] = ()) -> Tokenized:
+        """The embeddings bundled in `loras` count too. As in webui, a file of the same name comes first."""
+        if (files := self._library.files()) is not self._files:
+            self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
+        bundled = _by_first_token((word, lora) for lora in loras for word in bundles(lora))
+        result = Tokenized([], [], list(prompt.notices))
 
-    def _units(self, text: str, used: list[WeightsFile]) -> Iterator[Sequence[Token]]:
+        def units(runs: Iterable[tuple[str, float]]) -> Iterator[list[Weighted]]:
+            for text, weight in runs:
+                for unit in self._units(text, bundled, result):
+                    yield [Weighted(token, weight) for token in unit]
+
+        return result._replace(chunks=pack([units(runs) for runs in prompt.sections]))
+
+    def _units(self, text: str, bundled: Mapping[int, list[_Name]], result: Tokenized) -> Iterator[Sequence[Token]]:
         for index, part in enumerate(_EXPLICIT_EMBEDDING.split(text)):
-            for unit in [self._library.find(part)] if index % 2 else self._with_bare_names(tokenize(part)):
-                if isinstance(unit, Path):
-                    contents = open_file(unit)
-                    used.append(contents.file)
-                    yield self._embedding(contents)
-                else:
-                    yield [unit]
+            if index % 2:
+                yield self._from_file(part, result)
+                continue
+            ids, position = tokenize(part), 0
+            while position < len(ids):
+                first, match = ids[position], None
+                if first in self._names or first in bundled:
+                    names = (*self._names.get(first, ()), *bundled.get(first, ()))
+                    match = self._longest([n for n in names if ids[position : position + len(n.ids)] == n.ids], result)
+                unit, length = match or ([first], 1)
+                yield unit
+                position += length
 
-    def _with_bare_names(self, ids: list[int]) -> Iterator[int | Path]:
-        position = 0
-        while position < len(ids):
-            for spelling, name in self._names.get(ids[position], ()):
-                if ids[position : position + len(spelling)] == spelling:
-                    yield self._library.find(name)
-                    position += len(spelling)
-                    break
-            else:
-                yield ids[position]
-                position += 1
+    def _longest(self, names: list[_Name], result: Tokenized) -> tuple[list[Token], int] | None:
+        """The vectors of the longest name that fits the model, and how many tokens it takes."""
+        for ids, word, lora in sorted(names, key=lambda name: -len(name.ids)):
+            try:
+                return read_embedding(lora, self._model, word) if lora else self._from_file(word, result), len(ids)
+            except WrongFamily as error:
+                if (notice := f"{error}. It is not used, and its name is read as words.") not in result.notices:
+                    result.notices.append(notice)
+        return None
 
-    @cached_property
-    def _names(self) -> dict[int, list[tuple[list[int], str]]]:
-        """Embeddings by the first token of their names, longest first."""
-        spelled = [(tokenize(name_as_text(path.stem)), path.stem) for path in self._library.files()]
-        names = defaultdict(list)
-        for spelling, name in sorted(spelled, key=lambda pair: -len(pair[0])):
-            if spelling:
-                names[spelling[0]].append((spelling, name))
-        return names
+    def _from_file(self, name: str, result: Tokenized) -> list[Token]:
+        contents = open_file(self._library.find(name, prefer=self._fits))
+        vectors = self._vectors(contents)
+        result.embeddings.append(contents.file)
+        return vectors
 
-    def _embedding(self, contents: Contents) -> list[Token]:
-        if contents not in self._vectors:
-            self._vectors[contents] = read_embedding(contents, self._model)
-        return self._vectors[contents]
+    def _fits(self, path: Path) -> bool:
+        """Users keep one name for several families, in a folder for each."""
+        try:
+            return bool(self._vectors(open_file(path)))
+        except ModelError as error:
+            return not isinstance(error, WrongFamily)  # a damaged file is reported, not passed over
+
+
+def _by_first_token(words: Iterable[tuple[str, Contents | None]]) -> dict[int, list[_Name]]:
+    names = defaultdict(list)
+    for word, lora in dict.fromkeys(words):
+        if ids := tokenize(name_as_text(word)):
+            names[ids[0]].append(_Name(ids, word, lora))
+    return names

@@ -11,9 +11,10 @@ from sdcli.errors import RequestError
 
 MAX_WEIGHT = 1000
 _NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
+_EMBEDDING_FOLDERS = r"embedding:(?:[^][()\s,:\\]++\\(?![][()\\]))+"  # Windows' slashes there escape nothing
 _PIECE = re.compile(
     rf"""\\(?P<escaped>[][()\\])? | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<break>\bBREAK\b)
-       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | \w+ | .""",
+       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | {_EMBEDDING_FOLDERS} | \w+ | .""",
     re.VERBOSE | re.DOTALL,
 )
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)

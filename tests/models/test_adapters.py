@@ -11,7 +11,7 @@ from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.load import load_model
-from tests.models.support import save
+from tests.models.support import save, single_file_arrays
 from tests.references import cases
 from tests.references.cases import normal, small_model
 
@@ -139,6 +139,8 @@ SPELLINGS = {
     "peft": DOTTED + ".lora_{letter}.weight",
     "peft-wrapped": DOTTED.replace("unet", "base_model.model") + ".lora_{letter}.default.weight",
     "diffusers": DOTTED + ".lora.{side}.weight",
+    "comfyui": "diffusion_model.input_blocks.4.1.transformer_blocks.0.attn2.to_k.lora_{side}.weight",
+    "bare-letters": DOTTED + ".lora_{letter}",
     "processor": DOTTED.removeprefix("unet.").replace("to_k", "processor.to_k_lora") + ".{side}.weight",
 }
 
@@ -226,6 +228,27 @@ def test_text_encoders_have_their_own_strength(tmp_path):
     assert model.weights.named[LINEAR] == MODEL.weights.named[LINEAR]
 
 
+@pytest.mark.parametrize(("clip", "network", "width"), [("l", "text", 64), ("h", "text", 64), ("g", "text2", 128)])
+def test_comfyui_s_names_for_text_encoders(tmp_path, clip, network, width):
+    layer, up, down = "encoder.layers.0.self_attn.v_proj", normal(0, width, 2), normal(1, 2, width)
+    key = f"text_encoders.clip_{clip}.transformer.text_model.{layer}"
+    model = apply(tmp_path, {f"{key}.lora_up.weight": up, f"{key}.lora_down.weight": down, f"{key}.diff_b": down[0]})
+    for kind, change in {"weight": up @ down, "bias": down[0]}.items():
+        assert_weight(model, f"{network}.{layer}.{kind}", base(f"{network}.{layer}.{kind}") + STRENGTH * change)
+
+
+@pytest.mark.parametrize("channels", [4, 9])
+def test_a_plain_model_s_lora_leaves_an_inpainting_model_s_other_channels_alone(tmp_path, channels):
+    arrays, first = single_file_arrays(), "model.diffusion_model.input_blocks.0.0.weight"
+    arrays[first] = expected = normal(0, 64, 9, 3, 3).astype(np.float16)
+    model = load_model(save(tmp_path / "inpaint.safetensors", arrays))
+    f = factors(lora_up=(64, 4, 1, 1), lora_down=(4, channels, 3, 3))
+    patched = apply(tmp_path, {f"lora_unet_conv_in.{role}.weight": array for role, array in f.items()}, model)
+    expected = expected.astype(np.float64)
+    expected[:, :channels] += STRENGTH * np.einsum("orxy,rihw->oihw", f["lora_up"], f["lora_down"])
+    assert_weight(patched, "unet.conv_in.weight", expected)
+
+
 def test_several_add_up_and_leave_the_rest_alone(tmp_path):
     paths = [save(tmp_path / kind, kohya(LINEAR, KINDS[kind][1] | ALPHA)) for kind in ("lora", "lokr-split")]
     model = with_loras(MODEL, [Lora(open_file(Path(paths[0])), 1, 0.5), Lora(open_file(Path(paths[1])), 1, -1)])
@@ -251,7 +274,10 @@ GOOD = kohya(CONV, KINDS["locon"][1])
 BAD_LORAS = {
     "unknown-layer": (GOOD | {"lora_unet_nowhere.alpha": np.float32(1)}, "1 of its 3 tensors match no layer"),
     "deeper-encoder": (GOOD | {"lora_te1_text_model_encoder_layers_3_mlp_fc1.diff": UP}, "1 of its 3 tensors"),
-    "unknown-method": (GOOD | {KOHYA[LINEAR] + ".oft_blocks": UP}, "1 of its 3 tensors"),
+    "oft": (GOOD | {KOHYA[LINEAR] + ".oft_blocks": UP}, "is an OFT or BOFT adapter, which sdcli does not run"),
+    "ia3": ({KOHYA[LINEAR] + ".weight": UP[0], KOHYA[LINEAR] + ".on_input": UP[0, 0]}, "is an IA3 adapter"),
+    "glora": ({f"{KOHYA[LINEAR]}.{name}.weight": UP for name in ("a1", "a2", "b1", "b2")}, "is a GLoRA"),
+    "flux": ({"lora_unet_double_blocks_0_img_attn_proj.lora_up.weight": UP}, "is a LoRA for Flux"),
     "other-family": (GOOD | kohya(LINEAR, {"lora_up": UP, "lora_down": DOWN[:, :64]}), "2 of its 4 tensors"),
     "transposed": (kohya(LINEAR, {"lora_up": DOWN.T, "lora_down": UP.T}), "2 of its 2 tensors"),
     "half-a-pair": (GOOD | kohya(LINEAR, {"lora_up": UP}), "1 of its 3 tensors"),

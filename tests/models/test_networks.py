@@ -87,7 +87,6 @@ def test_vae():
     assert_matches(run(model.decoder_graph(HEIGHT, WIDTH), latent=cases.latent())["picture"], "decoded")
     moments = run(model.encoder_graph(HEIGHT, WIDTH), picture=cases.picture())["moments"]
     assert_matches(model.latent_from(moments), "mean latent")
-    assert_matches(model.latent_from(moments, cases.latent()), "sampled latent")
 
 
 def test_circular_vae_commutes_with_rolling():

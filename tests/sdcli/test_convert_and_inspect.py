@@ -157,3 +157,8 @@ def test_a_folder_in_the_output_s_place_is_refused_first(cli):
 def test_a_text_encoder_with_no_prefix_is_not_taken_for_a_vae(cli):
     arrays = {name.removeprefix("text_model."): array for name, array in diffusers_arrays("text").items()}
     assert cli("inspect", save(Path("model.safetensors"), arrays), "--json").json["kind"] == "a text encoder"
+
+
+def test_inspect_names_an_adapter_that_we_do_not_run(cli):
+    arrays = {"lora_unet_conv_in.oft_blocks": np.ones((4, 2, 2), np.float32)}
+    assert cli("inspect", save(Path("a.safetensors"), arrays), "--json").json["kind"] == "an OFT or BOFT adapter"
