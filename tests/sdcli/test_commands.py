@@ -2,7 +2,6 @@
 
 import errno
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -207,6 +206,7 @@ def test_names_in_a_job_file_under_an_ascii_locale():
 
 
 def test_ctrl_c_on_a_terminal_keeps_finished_pictures():
+    pty = pytest.importorskip("pty", exc_type=ImportError)
     ours, terminal = pty.openpty()
     command = [*SDCLI, *DRAW, "--device", "cpu", "-b", "9999"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, text=True) as process:
