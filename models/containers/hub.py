@@ -120,6 +120,8 @@ def _look_up(repo: str, is_surely_an_id: bool) -> "ModelInfo":
     if not is_surely_an_id:
         try:
             return _retried(partial(ask, token=False))
+        except errors.GatedRepoError:
+            pass  # so it exists
         except errors.RepositoryNotFoundError:
             user = _retried(whoami) if get_token() else {}
             owners = {account.get("name", "").casefold() for account in (user, *user.get("orgs", ()))}

@@ -90,6 +90,7 @@ def load(folder, port, *calls):
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(folder / "home"), "no_proxy": "*"}
     environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": TOKEN}
+    environment["HF_HUB_DISABLE_SYMLINKS"] = str(os.name == "nt")  # most users there may make none
     command = [sys.executable, "-c", LOAD, json.dumps(calls)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
