@@ -8,7 +8,7 @@ that a word's last capital sigma becomes a final sigma, as in CLIP's own code.
 
 import re
 import unicodedata
-from functools import cache
+from functools import cache, lru_cache
 from heapq import heapify, heappop, heappush
 from itertools import count
 from pathlib import Path
@@ -50,8 +50,11 @@ def is_changed_by_cleaning(text: str) -> bool:
 
 def _ids(text: str) -> list[int]:
     text = unicodedata.normalize("NFC", text).lower()
-    words = _WORD.finditer("".join(map(_ascii_of_same_class, text)))
-    return [token for word in words for token in _merge(text[word.start() : word.end()].encode(errors="replace"))]
+    if text.isascii():
+        words = _WORD.findall(text)
+    else:
+        words = [text[slice(*word.span())] for word in _WORD.finditer("".join(map(_ascii_of_same_class, text)))]
+    return [token for word in words for token in _merge(word)]
 
 
 def _ascii_of_same_class(character: str) -> str:
@@ -68,10 +71,11 @@ def _merges() -> dict[str, int]:
     return dict(zip(lines, count(512)))
 
 
-def _merge(word: bytes) -> list[int]:
+@lru_cache(1 << 15)
+def _merge(word: str) -> list[int]:
     """Join neighbours, best pair first. A linked list and a heap keep a very long word fast."""
-    merges, size = _merges(), len(word)
-    ids = [_BYTE_IDS[byte] for byte in word]
+    ids = [_BYTE_IDS[byte] for byte in word.encode(errors="replace")]
+    merges, size = _merges(), len(ids)
     pieces = [_ALPHABET[token] for token in ids] + [""]  # an empty piece was merged away, or lies past either end
     ids[-1] += 256
     pieces[size - 1] += _WORD_END

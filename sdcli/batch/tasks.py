@@ -19,12 +19,11 @@ from sdcli.kernels.backend import Progress
 from sdcli.models.containers.file import stamp
 from sdcli.models.model import Model
 from sdcli.pipeline.engine import Engine
-from sdcli.request import SETTINGS, Request
+from sdcli.request import Request
 from sdcli.settings.sampling import SEEDS
 
 Stamps = list[tuple[str, int, int]]  # the name, size and modification time of each file that a job uses
 _MODEL_SETTINGS = ("prediction", "zero_snr", "size", "latent_scale", "steps", "cfg_scale", "sampler", "scheduler")
-_DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +83,10 @@ def check(jobs: Sequence[Job], engine: Engine, progress: Progress) -> list[Stamp
     def stamped(path: Path) -> tuple[str, int, int]:
         return path.name, *stamp(path)[1:]
 
-    stamps, errors, text_graph = [], LineErrors(), cache(engine.model.text_graph)
+    stamps, errors, checker = [], LineErrors(), engine.checker()
     for done, job in enumerate(jobs, 1):
         with errors.on_line(job.line):
-            engine.settle(replace(job.request, init_img=None, mask=None))
-            if job.request.clip_skip:
-                text_graph(1, job.request.clip_skip)  # raises if the encoder has too few layers
-            stamps.append([stamped(path) for path in engine.files(job.request)])
+            stamps.append([stamped(path) for path in checker.files(job.request)])
         progress("checking jobs", done, len(jobs))
     errors.raise_any()
     return stamps
@@ -107,8 +103,8 @@ def expand(
     """`random_seed` is asked, with the number of pictures, for the first seed of each job that states none."""
     repeats: Counter[str] = Counter()
     for place, (job, files) in enumerate(zip(jobs, stamps, strict=True), 1):
-        whole = digest(run, _changed(vars(job.request)), files, job.output or extension)
-        written = digest(_changed(job.written), job.output)
+        whole = digest(run, _as_text(job.request.changed()), files, job.output or extension)
+        written = digest(_as_text(job.written), job.output)
         repeats[whole] += 1
         repeats[written] += 1
         keys, count = JobKeys((whole, repeats[whole]), digest(written, repeats[written])), job.request.batch_count
@@ -121,8 +117,6 @@ def expand(
             yield Task(job, keys, index, key, stem + number + mark + suffix, (seed + index) % SEEDS)
 
 
-def _changed(settings: Mapping[str, object]) -> list[tuple[str, str]]:
+def _as_text(settings: Mapping[str, object]) -> list[tuple[str, str]]:
     """Asking for more pictures keeps those that there are, so their count is left out."""
-    return sorted(
-        (name, str(value)) for name, value in settings.items() if value != _DEFAULTS[name] and name != "batch_count"
-    )
+    return sorted((name, str(value)) for name, value in settings.items() if name != "batch_count")

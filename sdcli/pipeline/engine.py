@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from pathlib import Path
 
 from sdcli.errors import NumericError
 from sdcli.kernels.backend import Plan, Progress
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
+from sdcli.pipeline.checker import Checker
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
 from sdcli.pipeline.job import Job, graph_cache
@@ -118,15 +118,8 @@ class Engine:
         plan: Plan = self.device.backend.plan(stages)
         return plan
 
-    def files(self, request: Request) -> list[Path]:
-        """All that the request's pictures depend on."""
-        prompts = (request.prompt, request.negative_prompt)
-        return [
-            *(file.path for files in self.model.files.values() for file in files),
-            *(lora.contents.file.path for lora in self._loras_of(request)),
-            *(file.path for prompt in prompts for file in self._reader.read(parse(prompt))[1]),
-            *(path for path in request.named("picture") if isinstance(path, Path)),
-        ]
+    def checker(self) -> Checker:
+        return Checker(self.model, self._loras, self._reader, self._notify)
 
     def _job(self, settled: Settled) -> Job:
         return Job([*steps_for(settled)], self._graphs, settled.picture)

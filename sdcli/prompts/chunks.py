@@ -17,9 +17,10 @@ from sdcli.models.errors import ModelError
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
 from sdcli.prompts.library import Library
-from sdcli.prompts.syntax import Prompt
+from sdcli.prompts.syntax import Prompt, parse
 
 MAX_CHUNKS = 64
+_SURELY_FITS = MAX_CHUNKS * CHUNK_TOKENS // 2  # bytes. A token has at least one, and chunks are over half full
 _COMMA_REACH = 20
 _KEPT_EMBEDDINGS = 256
 _EXPLICIT_EMBEDDING = re.compile(r"\bembedding:([^\s,]*[^\s,.])")  # ComfyUI's spelling
@@ -89,8 +90,7 @@ class PromptReader:
 
     def read(self, prompt: Prompt, loras: Sequence[Contents] = ()) -> Tokenized:
         """The embeddings bundled in `loras` count too. As in webui, a file of the same name comes first."""
-        if (files := self._library.files()) is not self._files:
-            self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
+        self._refresh_names()
         bundled = _by_first_token((word, lora) for lora in loras for word in bundles(lora))
         result = Tokenized([], [], list(prompt.notices))
 
@@ -100,6 +100,19 @@ class PromptReader:
                     yield [Weighted(token, weight) for token in unit]
 
         return result._replace(chunks=pack([units(runs) for runs in prompt.sections]))
+
+    def embeddings_in(self, text: str) -> list[WeightsFile]:
+        """As `read` finds them, with its errors, but quickly for a prompt that is short and plainly has none."""
+        self._refresh_names()
+        needs_reading = "embedding:" in text or len(text.encode()) + text.count("BREAK") * CHUNK_TOKENS > _SURELY_FITS
+        if self._names and not needs_reading:
+            runs = (run for section in parse(text).sections for run in section)
+            needs_reading = any(not self._names.keys().isdisjoint(tokenize(run.text)) for run in runs)
+        return self.read(parse(text)).embeddings if needs_reading else []
+
+    def _refresh_names(self) -> None:
+        if (files := self._library.files()) is not self._files:
+            self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
 
     def _units(self, text: str, bundled: Mapping[int, list[_Name]], result: Tokenized) -> Iterator[Sequence[Token]]:
         for index, part in enumerate(_EXPLICIT_EMBEDDING.split(text)):

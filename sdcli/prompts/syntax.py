@@ -12,9 +12,10 @@ from sdcli.errors import RequestError
 MAX_WEIGHT = 1000
 _NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
 _EMBEDDING_FOLDERS = r"embedding:(?:[^][()\s,:\\]++\\(?![][()\\]))+"  # Windows' slashes there escape nothing
+_PLAIN_TEXT = r"(?:(?!BREAK\b|embedding:)\w++|[^][()\\:|\w]++)++"  # as one piece, for speed
 _PIECE = re.compile(
     rf"""\\(?P<escaped>[][()\\])? | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<break>\bBREAK\b)
-       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | {_EMBEDDING_FOLDERS} | \w+ | .""",
+       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | {_EMBEDDING_FOLDERS} | {_PLAIN_TEXT} | \w+ | .""",
     re.VERBOSE | re.DOTALL,
 )
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
@@ -44,13 +45,17 @@ class Prompt:
 
 @lru_cache(8)
 def parse(text: str) -> Prompt:
-    loras = [_lora_tag(tag) for tag in _TAG.finditer(text)]
+    loras = lora_tags(text)
     text = _TAG.sub("", text)
     sections = [
         [Run("".join(run.text for run in runs), weight) for weight, runs in groupby(section, lambda run: run.weight)]
         for section in _weighted_sections(text)
     ]
     return Prompt(sections, loras, [notice for sign, notice in _READ_AS_TEXT.items() if re.search(sign, text)])
+
+
+def lora_tags(text: str) -> list[LoraTag]:
+    return [_lora_tag(tag) for tag in _TAG.finditer(text)]
 
 
 def _lora_tag(tag: re.Match[str]) -> LoraTag:

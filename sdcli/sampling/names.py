@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from sdcli.errors import RequestError, suggestion
@@ -51,12 +52,14 @@ def _unknown(kind: str, typed: str, known: Mapping[str, Names]) -> RequestError:
     return RequestError(f"There is no {kind} {typed!r}.{suggestion(typed, known)} Choose from {', '.join(known)}.")
 
 
+@lru_cache
 def scheduler_named(typed: str) -> str:
     if name := _find(typed, SCHEDULERS):
         return name
     raise _unknown("scheduler", typed, SCHEDULERS)
 
 
+@lru_cache
 def sampler_named(typed: str) -> tuple[str, str | None]:
     """The sampler, and the schedule if its name follows, as in webui's older "DPM++ 2M Karras"."""
     if name := _find(typed, SAMPLERS):

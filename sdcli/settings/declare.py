@@ -97,7 +97,15 @@ class Group:
         return settings_of(group)
 
     def __post_init__(self) -> None:
-        vars(self).update({name: each.check(vars(self)[name]) for name, each in self._settings.items()})
+        values = vars(self)
+        for name, setting in self._settings.items():
+            if values[name] is not setting.default:
+                values[name] = setting.check(values[name])
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        values = vars(self)
+        return {name: values[name] for name, setting in self._settings.items() if values[name] != setting.default}
 
     def recorded(self) -> dict[str, Any]:
         """What a picture's metadata keeps."""

@@ -28,6 +28,8 @@ WRONG = {
     '{"prompt": "a", "hires": true, "width": 8000}': "16000x128",
     '{"prompt": "a", "init_img": ""}': "must be a file's path",
     '{"prompt": "a", "clip_skip": 30}': "clip skip 30 is past",
+    '{"prompt": "' + "a BREAK " * 70 + '"}': "more than 64 chunks",
+    '{"prompt": "a", "negative_prompt": "embedding:absent"}': "embedding 'absent'",
     '{"seed": 1}': "no prompt",
     '{"prompt": "a",': "not JSON",
     '["a"]': "one object",
