@@ -9,6 +9,7 @@ import sys
 from time import perf_counter
 
 import numpy as np
+from cupy.cuda.runtime import memGetInfo
 
 from benchmarks.common import markdown
 from sdcli.kernels.backend import Stage
@@ -20,7 +21,7 @@ from sdcli.models.load import load_model
 
 
 def decode(driver: Driver, stage: Stage, latent: np.ndarray, cap: float | None) -> tuple[np.ndarray, list[str]]:
-    backend, free = CudaBackend(driver, cap and int(cap * GIB)), driver.free_bytes()
+    backend, free = CudaBackend(driver, cap and int(cap * GIB)), memGetInfo()[0]
     plan = backend.plan({"decode": stage})
     program, array = backend.load(plan).programs["decode"], backend.upload(latent)
     program(latent=array)
@@ -28,7 +29,7 @@ def decode(driver: Driver, stage: Stage, latent: np.ndarray, cap: float | None) 
     start = perf_counter()
     picture = program(latent=array)["picture"]
     backend.synchronize()
-    seconds, used = perf_counter() - start, free - driver.free_bytes()
+    seconds, used = perf_counter() - start, free - memGetInfo()[0]
     values = np.rint(127.5 * (backend.download(picture).clip(-1, 1) + 1))
     del picture, array  # before the back end goes, so that it frees them
     sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (plan.memory.peak, used, plan.memory.host))

@@ -29,7 +29,7 @@ def open_cuda(index: int = 0, arch: str | None = None, max_bytes: int | None = N
             from sdcli.kernels.cuda.runtime.executor import CudaBackend
     except ModuleNotFoundError as error:
         remedy = "install sdcli with its cuda12 or cuda13 extra, whichever `nvidia-smi` shows"
-        raise DeviceError(f"the package {error.name} is missing: {remedy}") from error
+        raise DeviceError(f"the CUDA packages are missing ({error}): {remedy}") from error
     return CudaBackend(Driver(context.result(), arch), max_bytes)
 
 
