@@ -114,7 +114,7 @@ class Model:
         `sequential_cfg` runs the halves of guidance one after the other, in less memory.
         """
         shape, names = self.architecture.unet, ("positive", "negative") if guided else ("positive",)
-        cells = (1, height // vae.ZOOM, width // vae.ZOOM)
+        cells = (1, height // vae.DOWNSCALE, width // vae.DOWNSCALE)
         x = placeholder("latent", (*cells, LATENT_CHANNELS))
         if self.inpaints:
             x = concat(x, placeholder("inpaint", (*cells, 1 + LATENT_CHANNELS), step_invariant=True))
@@ -161,7 +161,7 @@ class Model:
 
     def decoder_graph(self, height: int, width: int, *, circular: bool = False) -> Graph:
         """From the sampler's "latent" to a "picture" of about -1 to 1."""
-        latent = placeholder("latent", (1, height // vae.ZOOM, width // vae.ZOOM, LATENT_CHANNELS))
+        latent = placeholder("latent", (1, height // vae.DOWNSCALE, width // vae.DOWNSCALE, LATENT_CHANNELS))
         with self.weights.all_of("vae.decoder.") as fetch:
             w = Scope(fetch, "vae", circular)
             return Graph({"picture": vae.decoder(w, self.architecture.vae, latent, self.settings.latent_scale)})

@@ -11,7 +11,7 @@ from sdcli.models.families import SD1, SD2, SDXL
 from sdcli.models.identify.architecture import INPAINTING_INPUTS, Architecture
 from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.identify.sidecar import yaml_prediction
-from sdcli.models.networks.vae import ZOOM
+from sdcli.models.networks.vae import DOWNSCALE
 from sdcli.models.settings import Prediction, Settings
 
 FORMAT_VERSION = 1  # of the record that `convert` leaves in a file's metadata
@@ -152,8 +152,8 @@ def _stated_size(checkpoint: Checkpoint) -> tuple[int, str] | None:
     config = checkpoint.configs.get("unet", {})
     cells, early = config.get("sample_size"), re.match(r"0\.[0-8]\.", str(config.get("_diffusers_version")))
     # Before 0.9, diffusers wrote 32 for models of 512 px.
-    if type(cells) is int and _RECORD_TYPES["size"](cells * ZOOM) and not (early and cells < 64):
-        return cells * ZOOM, "the UNet's configuration"
+    if type(cells) is int and _RECORD_TYPES["size"](cells * DOWNSCALE) and not (early and cells < 64):
+        return cells * DOWNSCALE, "the UNet's configuration"
     square = re.fullmatch(r"(\d{2,4})x\1", checkpoint.metadata.get("modelspec.resolution", ""))
     return (int(square[1]), "modelspec metadata") if square and _RECORD_TYPES["size"](int(square[1])) else None
 
@@ -181,7 +181,7 @@ def _has_turbo_configuration(checkpoint: Checkpoint) -> bool:
     """Both Turbo folders: 512 px, epsilon and trailing timesteps. Other models have one or two of those."""
     scheduler = checkpoint.configs.get("scheduler", {})
     trailing = scheduler.get("timestep_spacing") == "trailing" and scheduler.get("prediction_type") == "epsilon"
-    return trailing and checkpoint.configs.get("unet", {}).get("sample_size") == 512 // ZOOM
+    return trailing and checkpoint.configs.get("unet", {}).get("sample_size") == 512 // DOWNSCALE
 
 
 def _few_step(architecture: Architecture, checkpoint: Checkpoint) -> Settings:

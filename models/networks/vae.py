@@ -11,7 +11,7 @@ from sdcli.models.networks.layers import Scope, conv, conv1x1, group_norm, linea
 from sdcli.models.networks.unet import LATENT_CHANNELS
 
 LEVELS = 4
-ZOOM = 2 ** (LEVELS - 1)  # pixels along one side of a latent cell
+DOWNSCALE = 2 ** (LEVELS - 1)  # pixels along one side of a latent cell
 ACTIVATION_SCALE = 1 / 64
 
 
