@@ -83,7 +83,7 @@ def test_open_clip_stacks_q_k_v_and_applies_its_projection_from_the_right(tmp_pa
 
 @pytest.mark.parametrize("stored_as_linear", [False, True])
 def test_a_renamed_projection_is_oriented_by_its_largest_entry(tmp_path, stored_as_linear):
-    linear = np.zeros((1280, 1280), np.float16)
+    linear = np.full((1280, 1280), 0.001, np.float16)
     linear[401, 433], linear[433, 401] = 0.2307, -0.0034
     name = "cond_stage_model.1.transformer.text_model.text_projection"
     checkpoint = open_checkpoint(save(tmp_path / "a.safetensors", {name: linear if stored_as_linear else linear.T}))
