@@ -14,7 +14,7 @@ from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.prompts.chunks import Chunk, PromptReader
 from sdcli.prompts.syntax import parse
 from sdcli.request import Request, checked
-from sdcli.sampling.names import USUAL_SCHEDULER, sampler_named, scheduler_named
+from sdcli.sampling.names import sampler_named, scheduler_named, usual_scheduler
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels
 from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS
 
@@ -67,8 +67,10 @@ class Settled:
 def settle(request: Request, model: Model, reader: PromptReader, notify: Callable[[str], None]) -> Settled:
     usual = model.settings
     steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
-    sampler, _ = sampler_named(request.sampler or usual.sampler or "dpm++2m")
-    scheduler = scheduler_named(request.scheduler or usual.scheduler or USUAL_SCHEDULER[sampler])
+    sampler, _ = sampler_named(request.sampler or usual.sampler or ("euler" if usual.zero_snr else "dpm++2m"))
+    scheduler = scheduler_named(
+        request.scheduler or usual.scheduler or usual_scheduler(sampler, zero_snr=usual.zero_snr)
+    )
     if scheduler == "lcm" and max(steps, request.hires_steps or 0) > _LCM_LEVELS:
         raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
     cfg_scale = (usual.cfg_scale or 7.0) if request.cfg_scale is None else request.cfg_scale

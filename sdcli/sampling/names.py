@@ -33,10 +33,16 @@ SCHEDULERS = {
     "ays": Names("Align Your Steps"),
     "lcm": Names("LCM"),
 }
-USUAL_SCHEDULER = {
+_USUAL_SCHEDULER = {
     "euler": "discrete", "euler_a": "discrete", "heun": "discrete", "dpm2": "karras", "dpm++2s_a": "karras",
     "dpm++2m": "karras", "dpm++sde": "karras", "dpm++2m_sde": "exponential", "lcm": "lcm",
 }  # fmt: skip
+
+
+def usual_scheduler(sampler: str, *, zero_snr: bool) -> str:
+    """At zero SNR the top sigma is 4,519. A schedule that is spaced from there is still pure noise halfway down."""
+    scheduler = _USUAL_SCHEDULER[sampler]
+    return "discrete" if zero_snr and scheduler in ("karras", "exponential") else scheduler
 
 
 def _folded(name: str) -> str:

@@ -20,7 +20,7 @@ class SamplingSettings(Group):
     sampler: Annotated[
         str | None,
         Setting(
-            f"{', '.join(SAMPLERS)}. Default: dpm++2m.",
+            f"{', '.join(SAMPLERS)}. Default: dpm++2m; euler at zero SNR.",
             ["--sampler", "--sampling-method"],
             parse=lambda typed: " ".join(filter(None, sampler_named(typed))),
             webui=Webui("Sampler", {names.label: name for name, names in SAMPLERS.items()}),
