@@ -20,6 +20,7 @@ from sdcli.batch.manifest import NAME, WRITER, Entry, Manifest
 from sdcli.batch.tasks import Task
 from sdcli.errors import FileError
 from sdcli.files import NameTaken, atomic_write, check_writable, failing_as, remove_drafts
+from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 from sdcli.pictures.formats import read_record
 
@@ -58,11 +59,15 @@ class OutputFolder:
         self._is_rewritten = False
         self._writable: set[str] = set()
 
-    def resume(self, tasks: Sequence[Task]) -> list[Task]:
+    def resume(self, tasks: Sequence[Task], progress: Progress) -> list[Task]:
         """Returns the tasks still to do, having removed what a killed run left and brought the manifest up to date."""
         self._check_names(tasks)
         with failing_as("tidy", self._path):
-            missing = [task for task in tasks if not self._is_finished(task)]
+            missing = []
+            for done, task in enumerate(tasks, 1):
+                if not self._is_finished(task):
+                    missing.append(task)
+                progress("checking the folder", done, len(tasks))
             for subfolder in {"", *(posixpath.dirname(task.file) for task in missing)}:
                 remove_drafts(self._path / subfolder, WRITER)
         if self._finished:  # or else the old entries stay until there is a new one, since they hold the salt
@@ -155,11 +160,16 @@ class OutputFolder:
 def _is_damaged(path: Path) -> bool:
     try:
         with Image.open(path) as image:
-            image.load()
+            if image.format == "PNG":
+                image.verify()  # its checksums make decoding needless
+            else:
+                image.load()
     except OSError as error:
         return error.errno is None  # the system's errors, such as a denied read, say nothing of the contents
     except (SyntaxError, ValueError):
         return True
+    except Image.DecompressionBombError:  # the user's own enlargement
+        pass
     return False
 
 

@@ -9,6 +9,7 @@ from sdcli.batch.local import Made
 from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import FileError
 from sdcli.files import NameTaken
+from sdcli.kernels.backend import Progress
 from sdcli.pictures.saving import Writer
 from sdcli.pipeline.report import Report
 
@@ -21,12 +22,14 @@ class Run:
         *,
         on_picture: Callable[[Task, Path], None],
         on_failure: Callable[[Failure], None],
+        progress: Progress,
     ) -> None:
         self._folder, self._on_picture, self._on_failure = folder, on_picture, on_failure
+        self._progress = progress
         self.failures: dict[int, Failure] = {}  # the first of each line
         self.tasks: list[Task] = []
 
-        missing = folder.resume(wanted)
+        missing = folder.resume(wanted, progress)
         self.skipped = len(wanted) - len(missing)
         for task in missing:
             try:
@@ -35,7 +38,7 @@ class Run:
             except FileError as error:
                 self._fail(Failure(task.line, str(error)))
 
-    def collect(self, outcomes: Iterable[Made | Failure], report: Report, progress: Callable[[int], None]) -> None:
+    def collect(self, outcomes: Iterable[Made | Failure], report: Report) -> None:
         """Stores pictures on other threads while `outcomes` makes the next. A full disk ends the run."""
         with Writer() as writer:
             for done, outcome in enumerate(outcomes, 1):
@@ -44,10 +47,11 @@ class Run:
                 else:
                     report.add(outcome.report)
                     writer.submit(outcome.encode, partial(self._store, outcome), outcome.pixels)
-                progress(done)
+                self._progress("pictures", done, len(self.tasks))
 
     def _store(self, made: Made, data: bytes) -> None:
-        seconds = sum(made.report.timings[f"{stage}_s"] for stage in ("text", "encode", "sampling", "decode"))
+        timings = made.report.timings
+        seconds = timings["total_s"] - timings["load_s"] - timings["compile_s"]
         try:
             self._on_picture(made.task, self._folder.store(made.task, data, seconds))
         except NameTaken as error:

@@ -82,13 +82,14 @@ def batch(
             list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed)),
             on_picture=announce,
             on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
+            progress=bar,
         )
         if ray is None or not run.tasks:
             outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
         else:
             outcomes = cluster.make_all(ray, run.tasks, settings, workers=workers, metadata=metadata, notify=notify)
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
-            run.collect(outcomes, report, lambda done: bar("pictures", done, len(run.tasks)))
+            run.collect(outcomes, report)
 
     report.timings["total_s"] = perf_counter() - started
     failed = sorted(run.failures)

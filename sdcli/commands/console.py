@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
@@ -34,13 +35,12 @@ def notice(text: str) -> None:
 
 
 def write(text: str, stream: TextIO) -> None:
-    if not sys.stderr.isatty():
-        print(printable(text) + "\n", end="", file=stream, flush=True)
-        return
-    from tqdm import tqdm
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            from tqdm import tqdm
 
-    tqdm.write(printable(text), file=stream)  # keeps clear of a progress bar
-    stream.flush()
+            stack.enter_context(tqdm.external_write_mode(sys.stderr))  # takes the progress bar away meanwhile
+        print(printable(text) + "\n", end="", file=stream, flush=True)
 
 
 def print_json(value: object) -> None:

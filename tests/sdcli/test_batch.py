@@ -1,6 +1,8 @@
 import os
 import re
 import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from sdcli.pictures.formats import read_record
 from tests.models.support import save
 from tests.sdcli.batching import BATCH, manifest, write_jobs
 from tests.sdcli.references.cases import input_picture, mask
-from tests.sdcli.support import QUICK, files, pixels, same_pixels, save_lora
+from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
 
 WRONG = {
     '{"promt": "a"}': "Did you mean prompt",
@@ -157,3 +159,17 @@ def test_folder_in_use_or_with_a_strangers_manifest(cli, monkeypatch):
     os.mkdir("out")
     shutil.copy("jobs.jsonl", "out/manifest.jsonl")
     assert "not a manifest" in cli(*BATCH).err and manifest() == [{"prompt": "a fox"}]
+
+
+def test_paths_keep_clear_of_the_progress_bar():
+    termios = pytest.importorskip("termios")
+    write_jobs(*[{}] * 24)
+    ours, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    shown = b""
+    with subprocess.Popen([*SDCLI, *BATCH], stdout=terminal, stderr=terminal), suppress(OSError):
+        os.close(terminal)
+        while data := os.read(ours, 1 << 16):  # Linux ends it with an error
+            shown += data
+    os.close(ours)
+    assert b"pictures:" in shown and len(re.findall(rb"[\r\n]out/\d", shown)) == 24
