@@ -11,9 +11,27 @@ from time import perf_counter
 import psutil
 
 JOBS = 100_000
-WORDS = (
-    ["a", "fox", "owl", "frog", "red", "blue", "green", "old", "tiny", "forest", "river", "city", "night", "portrait", "oil", "painting", "soft", "light", "detailed"]
-)
+WORDS = [
+    "a",
+    "fox",
+    "owl",
+    "frog",
+    "red",
+    "blue",
+    "green",
+    "old",
+    "tiny",
+    "forest",
+    "river",
+    "city",
+    "night",
+    "portrait",
+    "oil",
+    "painting",
+    "soft",
+    "light",
+    "detailed",
+]
 
 
 def write_prompts(path: Path) -> None:

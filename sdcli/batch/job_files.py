@@ -39,7 +39,7 @@ _OTHER_SIGNATURES = {
 _USE_INSTEAD = "Save it as plain text with one prompt a line, as CSV or as JSON."
 # A prompt may open with a brace or a bracket, but not with a quotation mark after it.
 _JSON_START = re.compile(r"""\s*+(\[\s*+)?\{\s*+["'“]|\s*+\[\s*+"|\s*+\[\s*+\]\s*+\Z""")
-_SPACE_AND_COMMENTS = re.compile(r"(?:\s++|(?<![^\s])#[^\n]*+)*+")
+_BETWEEN_JOBS = re.compile(r"(?:[\s,]++|(?<![^\s])#[^\n]*+)*+")  # space, commas and comments
 _NOT_PROMPTS = {
     "This is JSON, in a file of plain prompts.": re.compile(r"""^[\[{\s]*+(?<=[{\s])["'“]\w+["'”]\s*:"""),
     "Options cannot stand on a prompt's line.": re.compile(r"(?<!\S)--[a-zA-Z][\w-]*+(?![^\s=])"),
@@ -56,7 +56,7 @@ def read_rows(source: str, errors: LineErrors, notify: Callable[[str], None]) ->
     if text.count("\n") > MAX_LINES:
         raise FileError(f"{label} has more than {MAX_LINES:,} lines. Split it.")
     is_table = extension in (".csv", ".tsv", ".tab")
-    start = _skip_comments(text, 0)
+    start = _next_job(text, 0)
     if extension in (".json", ".jsonl", ".ndjson") or not is_table and _JSON_START.match(text, start):
         return _json_rows(text, errors)
 
@@ -109,21 +109,20 @@ def _prompt_rows(lines: Sequence[str], errors: LineErrors) -> Iterator[Row]:
             yield number, {"prompt": prompt}
 
 
-def _skip_comments(text: str, position: int) -> int:
-    return _SPACE_AND_COMMENTS.match(text, position).end()  # type: ignore[union-attr]
+def _next_job(text: str, position: int) -> int:
+    return _BETWEEN_JOBS.match(text, position).end()  # type: ignore[union-attr]
 
 
 def _json_rows(text: str, errors: LineErrors) -> Iterator[Row]:
     """Objects one after another, or in an array. Items are decoded one at a time, so that each has a line number."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    position = _skip_comments(text, 0)
+    position = _next_job(text, 0)
     in_array = text.startswith("[", position)
     position, number, counted = position + in_array, 1, 0
-    while (position := _skip_comments(text, position)) < len(text):
+    while (position := _next_job(text, position)) < len(text):
         number, counted = number + text.count("\n", counted, position), position
-        if text[position] in (",]" if in_array else ","):
-            in_array &= text[position] != "]"
-            position += 1
+        if in_array and text[position] == "]":
+            in_array, position = False, position + 1
             continue
         try:
             value, position = decoder.raw_decode(text, position)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -39,14 +40,14 @@ def read_jobs(
 ) -> list[Job]:
     """All jobs of a file, or of standard input for "-". An error in any of them is an error of the whole."""
     label, errors = label_of(source), LineErrors()
-    rows = list(read_rows(source, errors, notify))
-    jobs, pictures = [], 0
+    rows = list(islice(read_rows(source, errors, notify), MAX_PICTURES + 1))
+    jobs, pictures = [], len(rows)
     for done, (line, row) in enumerate(rows, 1):
         with errors.on_line(line):
             job = _job(line, row, defaults)
             check_format(os.path.splitext(job.output)[1] if job.output else extension, job.request, metadata)
             jobs.append(job)
-            pictures += job.request.batch_count
+            pictures += job.request.batch_count - 1
         if pictures > MAX_PICTURES:
             raise FileError(f"{label} asks for more than {MAX_PICTURES:,} pictures. Split it.")
         progress("reading jobs", done, len(rows))

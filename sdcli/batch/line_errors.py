@@ -11,10 +11,10 @@ _MOST_SHOWN = 10
 
 class LineErrors:
     def __init__(self) -> None:
-        self._messages: list[str] = []
+        self._messages: list[tuple[int, str]] = []
 
     def add(self, line: int, error: Error | str) -> None:
-        self._messages.append(f"line {line}: {error}")
+        self._messages.append((line, f"line {line}: {error}"))
         if len(self._messages) == _MOST_SHOWN:
             self.raise_any()
 
@@ -27,4 +27,4 @@ class LineErrors:
 
     def raise_any(self) -> None:
         if self._messages:
-            raise FileError("\n".join(["No job was run, because of:", *self._messages]))
+            raise FileError("\n".join(["No job was run, because of:", *(text for _, text in sorted(self._messages))]))

@@ -55,9 +55,10 @@ def read_table(lines: Sequence[str], header: Header, errors: LineErrors) -> Iter
     """Each row's line number, and its cells that are not empty."""
     settings = [setting_named(name) for name in header.names]
     columns = [setting or name for setting, name in zip(settings, header.names, strict=True)]
+    places: dict[str, int] = {}
     for place, column in enumerate(columns):
         with errors.on_line(header.index + 1):
-            if column and column in columns[:place]:
+            if column and places.setdefault(column, place) != place:
                 raise RequestError(f"Two columns are named {column[:80]}.")
             if not settings[place]:
                 check_extra(column)
