@@ -33,9 +33,10 @@ class Header:
         """Whether no one would mean it for a prompt, as they might "writing, prompt, paper"."""
         if len(self.names) == 1:
             return self.index == 0 and self.settings == {"prompt"}
-        if "prompt" in self.settings:
-            return len(self.settings) > 1 or not self.is_spaced or len(self.names) == 2
-        return len(self.settings) > 1 and len(self.settings) == len(self.names)
+        if not self.is_spaced:
+            return "prompt" in self.settings or len(self.settings) > 1
+        others = [name for name in self.names if not setting_named(name) and name.casefold() != "id"]
+        return not others or ("prompt" in self.settings and len(self.settings) > 1)
 
 
 def find_header(lines: Sequence[str]) -> Header | None:

@@ -61,7 +61,16 @@ def test_one_column_has_no_delimiter(cell):
     assert job.request.prompt == "a fox, blue; small"
 
 
-PROMPTS = ["writing, prompt, paper", "seed", "mask, seed, gold", "{red|blue} fox", "[blurry] fox", "a -- b", "x: 1 #2"]
+PROMPTS = [
+    "art, prompt",
+    "writing, prompt, paper",
+    "seed",
+    "mask, seed, gold",
+    "{red|blue} fox",
+    "[blurry] fox",
+    "a -- b",
+    "x: 1 #2",
+]
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
@@ -89,6 +98,7 @@ def test_prompts_that_resemble_other_formats(prompt):
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2: The array has no closing"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": b}]', "line 2: This is not JSON"),
         ("a.json", '{"prompt": "a", "options": {"seed": 1}}', "options is nested"),
+        ("a.txt", "promt,seed,steps\na fox,1,2", "line 1: .*Did you mean prompt"),
         ("a.csv", "a fox,3\nan owl,4", "has no header"),
         ("a.csv", "prompt,seed\na fox, blue,3", "line 2: .*quotation marks"),
         ("a.csv", "prompt,negative_prompt\na fox, blue", "line 2: 'blue' could be the rest"),
