@@ -22,6 +22,7 @@ def name_as_text(name: str) -> str:
 
 @contextmanager
 def failing_as(action: str, path: Path | str) -> Iterator[None]:
+    """Turns an OSError into "Cannot ACTION PATH: the reason"."""
     try:
         yield
     except OSError as error:
@@ -29,18 +30,18 @@ def failing_as(action: str, path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def _draft_in(folder: Path, writer: str) -> Iterator[Path]:
-    draft = folder / f".{writer}.{secrets.token_hex(8)}.part"
+def _partial_file_in(folder: Path, writer: str) -> Iterator[Path]:
+    partial = folder / f".{writer}.{secrets.token_hex(8)}.part"
     try:
-        yield draft
+        yield partial
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path, writer: str) -> None:
-    """Clears up after a writer that was killed."""
-    for draft in folder.glob(f".{writer}.*.part"):
-        draft.unlink(missing_ok=True)
+def remove_partial_files(folder: Path, writer: str) -> None:
+    """Removes what `atomic_write` left when a process that gave this `writer` was killed."""
+    for partial in folder.glob(f".{writer}.*.part"):
+        partial.unlink(missing_ok=True)
 
 
 def check_writable(path: Path, *, overwrite: bool = False) -> None:
@@ -49,7 +50,7 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
         nearest = next(filter(os.path.lexists, path.absolute().parents), None)
         if nearest is None:
             raise FileError(f"Cannot write {path}: there is no drive or share {path.absolute().anchor}.")
-        with _draft_in(nearest, "sdcli") as probe:
+        with _partial_file_in(nearest, "sdcli") as probe:
             probe.touch()
         for name in path.absolute().relative_to(nearest).parts:
             with suppress(FileNotFoundError):
@@ -62,25 +63,26 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
 
 @contextmanager
 def atomic_write(path: Path, *, overwrite: bool = False, writer: str = "sdcli") -> Iterator[BinaryIO]:
+    """Writes a hidden file beside `path`, with `writer` in its name, and renames it if the block succeeds."""
     with failing_as("write", path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_in(path.parent, writer) as draft:
-            with draft.open("xb") as file:
+        with _partial_file_in(path.parent, writer) as partial:
+            with partial.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             if overwrite:
-                draft.replace(path)
+                partial.replace(path)
                 return
             try:
-                _rename_if_free(draft, path)
+                _rename_if_free(partial, path)
             except FileExistsError:
                 raise NameTaken(path) from None
 
 
-def _rename_if_free(draft: Path, path: Path) -> None:
+def _rename_if_free(partial: Path, path: Path) -> None:
     try:
-        os.link(draft, path)  # unlike a rename, this fails if the name is taken
+        os.link(partial, path)  # unlike a rename, this fails if the name is taken
     except OSError:  # FAT and some network disks have no links, so claim the name first
         path.touch(exist_ok=False)
-        draft.replace(path)
+        partial.replace(path)

@@ -1,4 +1,4 @@
-"""Doing tasks on a Ray cluster: one actor for each GPU. An actor gets tasks only once Ray has found it a place."""
+"""Generating a batch's pictures on a Ray cluster, with one actor for each GPU."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from sdcli.batch.local import Made, make
+from sdcli.batch.local import Generated, generate
 from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
@@ -45,13 +45,13 @@ class Worker:
     def ready(self) -> None:
         """Returns once the actor runs."""
 
-    def work(self, task: Task) -> tuple[Made | Failure, list[str]]:
+    def work(self, task: Task) -> tuple[Generated | Failure, list[str]]:
         """The task's outcome, and the notices so far."""
         try:
             with self._engine_lock:
                 self._engine = self._engine or load(**self._options, notify=self._notices.setdefault)
-                outcome = make(self._engine, task, metadata=self._metadata)
-            if isinstance(outcome, Made):
+                outcome = generate(self._engine, task, metadata=self._metadata)
+            if isinstance(outcome, Generated):
                 outcome = replace(outcome, encode=partial(bytes, outcome.encode()))
         except Error as error:
             outcome = Failure(task.line, f"On a worker: {error}")
@@ -65,7 +65,7 @@ def check_ray(device: str) -> None:
         raise RequestError("Ray gives each worker its GPU, so --device cannot name one. Use auto, cuda or cpu.")
 
 
-def make_all(
+def generate_all(
     address: str,
     tasks: Sequence[Task],
     settings: LoadSettings,
@@ -73,7 +73,7 @@ def make_all(
     workers: int | None,
     metadata: bool,
     notify: Callable[[str], None],
-) -> Generator[Made | Failure, None, None]:
+) -> Generator[Generated | Failure, None, None]:
     """Outcomes come as they are ready."""
     with _connected(address) as ray:
         count, resources = _actors(ray.nodes(), settings.device, workers, ray.available_resources().get("CPU", 0))
@@ -85,7 +85,7 @@ def make_all(
 
 def _dispatch(
     ray: Any, tasks: Sequence[Task], new_actor: Callable[[], Any], count: int, notify: Callable[[str], None]
-) -> Iterator[Made | Failure]:
+) -> Iterator[Generated | Failure]:
     """Ray keeps an actor pending while its GPU is busy, and a restarted one too, with its calls stuck behind it.
 
     So dead actors are replaced here, and not by Ray's `max_restarts`.

@@ -19,7 +19,7 @@ from PIL import Image
 from sdcli.batch.manifest import NAME, WRITER, Entry, Manifest
 from sdcli.batch.tasks import Task
 from sdcli.errors import FileError
-from sdcli.files import NameTaken, atomic_write, check_writable, failing_as, remove_drafts
+from sdcli.files import NameTaken, atomic_write, check_writable, failing_as, remove_partial_files
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 from sdcli.pictures.formats import read_record
@@ -52,7 +52,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class OutputFolder:
-    def __init__(self, path: Path, manifest: Manifest, *, overwrite: bool = False, metadata: bool = True) -> None:
+    def __init__(self, path: Path, manifest: Manifest, *, overwrite: bool, metadata: bool) -> None:
         self._path, self._manifest, self._overwrite, self._metadata = path, manifest, overwrite, metadata
         by_file = {entry["file"]: entry for entry in manifest.entries}  # the last one counts, if a file was replaced
         self._finished = {entry["job"]: entry for file, entry in by_file.items() if self._size(file) is not None}
@@ -69,8 +69,8 @@ class OutputFolder:
                     missing.append(task)
                 progress("checking the folder", done, len(tasks))
             for subfolder in {"", *(posixpath.dirname(task.file) for task in missing)}:
-                remove_drafts(self._path / subfolder, WRITER)
-        if self._finished:  # or else the old entries stay until there is a new one, since they hold the salt
+                remove_partial_files(self._path / subfolder, WRITER)
+        if self._finished:  # or else the old entries stay until there is a new one, since they hold the seeds' salt
             self._rewrite()
         return missing
 
@@ -89,7 +89,7 @@ class OutputFolder:
             file.write(data)
             file.flush()
             if self._overwrite:
-                path.unlink(missing_ok=True)  # or the new entry would vouch for the old picture
+                path.unlink(missing_ok=True)  # or the new entry would count the old picture as finished
             elif os.path.lexists(path):
                 raise NameTaken(path)
             if self._is_rewritten:
@@ -111,7 +111,9 @@ class OutputFolder:
         entry = self._finished.get(task.key)
         file = entry["file"] if entry else task.file
         size = self._size(file)
-        if size is None or size and not entry and task.job.output:  # only a name that holds the key vouches for itself
+        if (
+            size is None or size and not entry and task.job.output
+        ):  # with no entry, only a digest in the name tells whose it is
             return False
         # A picture that the user edited has another size too, and stays.
         written = entry.get("bytes") if entry else None

@@ -33,10 +33,10 @@ def read_jobs(
     source: str,
     defaults: Mapping[str, Any],
     *,
-    extension: str = ".png",
-    metadata: bool = True,
-    notify: Callable[[str], None] = lambda notice: None,
-    progress: Progress = lambda task, done, total: None,
+    extension: str,
+    metadata: bool,
+    notify: Callable[[str], None],
+    progress: Progress,
 ) -> list[Job]:
     """All jobs of a file, or of standard input for "-". An error in any of them is an error of the whole."""
     label, errors = label_of(source), LineErrors()

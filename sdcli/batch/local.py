@@ -1,4 +1,4 @@
-"""Doing tasks on one engine."""
+"""Generating a batch's pictures in this process."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from sdcli.pipeline.report import Report
 
 
 @dataclass(frozen=True)
-class Made:
+class Generated:
     task: Task
-    encode: Callable[[], bytes]  # left for another thread to call
+    encode: Callable[[], bytes]  # to PNG, JPEG or WebP. Another thread calls it, while the device goes on
     pixels: int
     report: Report
 
 
-def make(engine: Engine, task: Task, *, metadata: bool, progress: Progress | None = None) -> Made | Failure:
+def generate(engine: Engine, task: Task, *, metadata: bool, progress: Progress | None = None) -> Generated | Failure:
     try:
         result = engine.generate(task.request, progress)
     except Error as error:
@@ -30,12 +30,12 @@ def make(engine: Engine, task: Task, *, metadata: bool, progress: Progress | Non
         return Failure(task.line, OUT_OF_MEMORY)
     (picture,) = result.pictures
     encode = partial(picture.encode, Path(task.file).suffix, metadata=metadata)
-    return Made(task, encode, picture.image.width * picture.image.height, result.report)
+    return Generated(task, encode, picture.image.width * picture.image.height, result.report)
 
 
-def make_all(
+def generate_all(
     engine: Engine, tasks: Sequence[Task], *, metadata: bool, progress: Progress
-) -> Generator[Made | Failure, None, None]:
+) -> Generator[Generated | Failure, None, None]:
     """`progress` follows the first task, which includes the loading."""
     for task in tasks:
-        yield make(engine, task, metadata=metadata, progress=progress if task is tasks[0] else None)
+        yield generate(engine, task, metadata=metadata, progress=progress if task is tasks[0] else None)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from sdcli.batch.folder import OutputFolder
-from sdcli.batch.local import Made
+from sdcli.batch.local import Generated
 from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import FileError
 from sdcli.files import NameTaken
@@ -18,7 +18,7 @@ class Run:
     def __init__(
         self,
         folder: OutputFolder,
-        wanted: Sequence[Task],
+        tasks: Sequence[Task],
         *,
         on_picture: Callable[[Task, Path], None],
         on_failure: Callable[[Failure], None],
@@ -27,18 +27,18 @@ class Run:
         self._folder, self._on_picture, self._on_failure = folder, on_picture, on_failure
         self._progress = progress
         self.failures: dict[int, Failure] = {}  # the first of each line
-        self.tasks: list[Task] = []
+        self.pending: list[Task] = []
 
-        missing = folder.resume(wanted, progress)
-        self.skipped = len(wanted) - len(missing)
+        missing = folder.resume(tasks, progress)
+        self.skipped = len(tasks) - len(missing)
         for task in missing:
             try:
                 folder.check(task)
-                self.tasks.append(task)
+                self.pending.append(task)
             except FileError as error:
                 self._fail(Failure(task.line, str(error)))
 
-    def collect(self, outcomes: Iterable[Made | Failure], report: Report) -> None:
+    def collect(self, outcomes: Iterable[Generated | Failure], report: Report) -> None:
         """Stores pictures on other threads while `outcomes` makes the next. A full disk ends the run."""
         with Writer() as writer:
             for done, outcome in enumerate(outcomes, 1):
@@ -47,15 +47,15 @@ class Run:
                 else:
                     report.add(outcome.report)
                     writer.submit(outcome.encode, partial(self._store, outcome), outcome.pixels)
-                self._progress("pictures", done, len(self.tasks))
+                self._progress("pictures", done, len(self.pending))
 
-    def _store(self, made: Made, data: bytes) -> None:
-        timings = made.report.timings
+    def _store(self, generated: Generated, data: bytes) -> None:
+        timings = generated.report.timings
         seconds = timings["total_s"] - timings["load_s"] - timings["compile_s"]
         try:
-            self._on_picture(made.task, self._folder.store(made.task, data, seconds))
+            self._on_picture(generated.task, self._folder.store(generated.task, data, seconds))
         except NameTaken as error:
-            self._fail(Failure(made.task.line, str(error)))
+            self._fail(Failure(generated.task.line, str(error)))
 
     def _fail(self, failure: Failure) -> None:
         if self.failures.setdefault(failure.line, failure) is failure:

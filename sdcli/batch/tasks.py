@@ -28,10 +28,10 @@ _MODEL_SETTINGS = ("prediction", "zero_snr", "size", "latent_scale", "steps", "c
 
 @dataclass(frozen=True, slots=True)
 class JobKeys:
-    """Neither holds the line number, so adding or moving jobs does not make the others new."""
+    """Two identities of a job. Neither holds the line number, so adding or moving jobs changes no other."""
 
     whole: tuple[str, int]  # a digest of all that the pixels depend on, and the job's count among its equals
-    written: str  # a digest of the job's own settings alone
+    written: str  # a digest of the job's own settings alone, which its random seed follows
 
     def picture(self, index: int) -> str:
         return digest(*self.whole, index)

@@ -84,10 +84,12 @@ def batch(
             on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
             progress=bar,
         )
-        if ray is None or not run.tasks:
-            outcomes = local.make_all(engine, run.tasks, metadata=metadata, progress=bar)
+        if ray is None or not run.pending:
+            outcomes = local.generate_all(engine, run.pending, metadata=metadata, progress=bar)
         else:
-            outcomes = cluster.make_all(ray, run.tasks, settings, workers=workers, metadata=metadata, notify=notify)
+            outcomes = cluster.generate_all(
+                ray, run.pending, settings, workers=workers, metadata=metadata, notify=notify
+            )
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report)
 

@@ -16,9 +16,13 @@ from sdcli.errors import FileError, RequestError
 from sdcli.request import SETTINGS
 
 
+def jobs_in(source, defaults):
+    return read_jobs(source, defaults, extension=".png", metadata=True, notify=print, progress=lambda *counts: None)
+
+
 def read(name, text, encoding="utf-8", **defaults):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
-    return read_jobs(name, defaults)
+    return jobs_in(name, defaults)
 
 
 @pytest.mark.parametrize("first", ["{a} 猫\u2028fox", '{"prompt": "{a} 猫\u2028fox", "seed": null}'])
@@ -28,7 +32,7 @@ def test_ways_of_saving_change_nothing(first, ending, encoding, monkeypatch):
     data = f"\ufeff# animals{ending}{first}{ending}{ending} #{first}{ending}{first}".encode(encoding)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     want = Request(prompt="{a} 猫\u2028fox", seed=3)
-    for jobs in (read("jobs.txt", data, seed=3), read_jobs("-", {"seed": 3})):
+    for jobs in (read("jobs.txt", data, seed=3), jobs_in("-", {"seed": 3})):
         assert [(job.line, job.request) for job in jobs] == [(2, want), (5, want)]
 
 
