@@ -20,7 +20,7 @@ def steps_for(settled: Settled) -> Iterator[Step]:
         yield Encode("encode", first, mask)
     yield Sample("sampling", first)
     if second is not None:
-        yield EnlargeLatent(second.cells)
+        yield EnlargeLatent(second.cells, second.uncropped)
         if second.model.inpaints:
             yield EncodeUnmasked("hires_encode", second)
         yield Sample("hires", second)

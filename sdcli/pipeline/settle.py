@@ -35,6 +35,7 @@ class Pass:
     cfg_scale: float
     guided: bool
     prompts: Sequence[Sequence[Chunk]]  # the positive, then the negative if it has to be encoded
+    uncropped: tuple[int, int] | None = None  # a second pass starts from the middle of a picture of this size
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -99,9 +100,9 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
         picture = read_picture(request.init_img)
         size = _resized(picture.size, request.width, request.height, "The input picture")
         picture = picture.resize(size, Image.Resampling.LANCZOS)
-        mask = None if request.mask is None else read_mask(request.mask, size)
+        mask = None if request.mask is None else read_mask(request.mask, size, request.mask_mode)
         if mask is not None and mask.getbbox() is None:
-            notify("The mask has no white part, so nothing is repainted.")
+            notify("The mask marks no part of the picture, so nothing is repainted.")
 
     seed = secrets.randbelow(RANDOM_SEEDS) if request.seed is None else request.seed
     request = replace(
@@ -119,13 +120,32 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
     first, second = Pass(model, request, size, levels, sigmas, sampler, cfg_scale, guided, prompts), None
     if request.hires:
         larger = _resized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
+        uncropped = None
+        if request.hires_sizing == "webui":
+            larger, uncropped = _as_webui(size, request.hires_width, request.hires_height, request.hires_scale)
         steps, strength = request.hires_steps or steps, request.hires_denoising_strength
         second = replace(
-            first, size=larger, sigmas=partial(levels.for_second_pass, sampler, scheduler, steps, strength)
+            first,
+            size=larger,
+            uncropped=uncropped,
+            sigmas=partial(levels.for_second_pass, sampler, scheduler, steps, strength),
         )
     if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
         raise RequestError("A picture that tiles needs sides that are multiples of 8.")
     return Settled(request, seed, first, second, [*dict.fromkeys(embeddings)], picture, mask)
+
+
+def _as_webui(
+    size: tuple[int, int], width: int | None, height: int | None, scale: float
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """A second pass's size, and that of the enlarged picture whose middle it is. Both are whole latent cells."""
+    wide, high = int(size[0] * scale), int(size[1] * scale)
+    if width and width * size[1] > (height or 0) * size[0]:
+        wide, high = width, width * size[1] // size[0]
+    elif height:
+        wide, high = height * size[0] // size[1], height
+    cut = wide - (width or wide), high - (height or high)
+    return (8 * (wide // 8 - cut[0] // 8), 8 * (high // 8 - cut[1] // 8)), (wide // 8 * 8, high // 8 * 8)
 
 
 def _resized(

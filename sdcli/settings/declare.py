@@ -20,11 +20,16 @@ _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or 
 
 @dataclass(frozen=True)
 class Webui:
-    """A setting's place in webui's `parameters` text. A width and a height may share one key."""
+    """A setting's place in webui's `parameters` text.
+
+    A width and a height may share one key. So may settings with different `needs`: the first whose need is met has it.
+    """
 
     key: str
     labels: Mapping[str, object] = field(default_factory=dict)  # webui's words for our values
     implied: object = None  # the value that is left out of the text
+    theirs: object = None  # the value of webui's own pictures, where their text lacks the key
+    unless: Sequence[str] = ()  # settings that overrule this one, and so keep it out of the text
 
 
 @dataclass(frozen=True, eq=False)

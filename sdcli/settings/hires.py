@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from sdcli.settings.declare import Group, Setting, Webui
 from sdcli.settings.sampling import SIDES
@@ -14,7 +14,17 @@ class HiresSettings(Group):
     title = "Second pass"
 
     hires: Annotated[bool, Setting("Enlarge the latent and sample it again.")] = False
-    hires_scale: Annotated[float, _Hires("How much larger.", range=(1, 8), webui=Webui("Hires upscale"))] = 2.0
+    hires_scale: Annotated[
+        float,
+        _Hires("How much larger.", range=(1, 8), webui=Webui("Hires upscale", unless=("hires_width", "hires_height"))),
+    ] = 2.0
+    hires_sizing: Annotated[
+        Literal["exact", "webui"],
+        _Hires(
+            "webui rounds down to multiples of 8, and crops where exact stretches.",
+            webui=Webui("Hires sizing", implied="exact", theirs="webui"),
+        ),
+    ] = "exact"
     hires_width: Annotated[int | None, _SIDE] = None
     hires_height: Annotated[int | None, _SIDE] = None
     hires_steps: Annotated[

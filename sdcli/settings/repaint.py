@@ -1,8 +1,10 @@
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from sdcli.errors import RequestError
 from sdcli.settings.declare import Group, InputPicture, Setting, Webui
+
+MaskMode = Literal["white", "black", "opaque", "transparent"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,14 @@ class RepaintSettings(Group):
         ),
     ] = 0.75
     mask: Annotated[InputPicture | None, Setting("Repaint only where this picture is white.", names="picture")] = None
+    mask_mode: Annotated[
+        MaskMode | None,
+        Setting(
+            "Which part of the mask is repainted. Default: white, or opaque for strokes on a clear layer.",
+            needs="mask",
+            webui=Webui("Mask mode", {"Inpaint not masked": "black"}),
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from sdcli.errors import FileError
+from sdcli.errors import FileError, RequestError
 from sdcli.files import atomic_write
 from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.pictures.saving import ContactSheet, Destination, Writer
@@ -27,6 +27,10 @@ INPUTS = {
     "cmyk.tif": (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
     "16-bits.png": (Image.new("I;16", (2, 2), 257 * 77), (77, 77, 77)),
     "float.tif": (Image.new("F", (2, 2), 0.2), (51, 51, 51)),
+    "float-to-255.tif": (Image.new("F", (2, 2), 77), (77, 77, 77)),
+    "32-bits-to-255.tif": (Image.new("I", (2, 2), 77), (77, 77, 77)),
+    "32-bits-to-65535.tif": (Image.new("I", (2, 2), 257 * 77), (77, 77, 77)),
+    "dark-16-bits.png": (Image.new("I;16", (2, 2), 257), (1, 1, 1)),
 }
 
 
@@ -35,6 +39,23 @@ def test_input_modes(name):
     image, colour = INPUTS[name]
     image.save(name)
     assert read_picture(Path(name)).getpixel((0, 0)) == colour
+
+
+def test_levels_of_no_known_range_are_refused():
+    Image.new("F", (2, 2), -40).save("depth.tif")
+    with pytest.raises(FileError, match="levels go from -40 to -40"):
+        read_picture(Path("depth.tif"))
+
+
+@pytest.mark.parametrize("name", ["junk.png", "junk.jpg", "junk.webp"])
+def test_damaged_exif_is_passed_over(name):
+    Image.new("RGB", (3, 2), "white").save(name, exif=b"Exif\0\0junkjunkjunk")
+    assert read_picture(Path(name)).getpixel((2, 1)) == (255, 255, 255)
+
+
+def test_a_calibrated_displays_large_profile():
+    Image.new("RGB", (3, 2)).save("screenshot.png", icc_profile=bytes(3 << 20))
+    assert len(read_picture(Path("screenshot.png")).info["icc_profile"]) == 3 << 20
 
 
 def test_exif_rotation_is_applied_and_the_rest_dropped():
@@ -72,6 +93,48 @@ def test_mask_of_another_size(mode, keep, repaint):
     mask.putpixel((1, 0), repaint)
     mask.save("mask.png")
     assert np.array(read_mask(Path("mask.png"), (4, 2))).tolist() == [[0, 0, 255, 255]] * 2
+
+
+CLEAR, BLACK, WHITE, RED = (0, 0, 0, 0), (0, 0, 0, 255), (255, 255, 255, 255), (255, 0, 0, 255)
+
+
+def layer(ground, spot, corner=None):
+    image = Image.new("RGBA", (5, 5), ground)
+    image.putpixel((2, 2), spot)
+    image.putpixel((0, 0), corner or ground)
+    return image
+
+
+@pytest.mark.parametrize(
+    ("mask", "mode"),
+    [
+        (layer(BLACK, RED), None),
+        (layer(BLACK, (0, 0, 255, 255)), None),
+        (layer(CLEAR, BLACK), None),
+        (layer(CLEAR, RED), None),
+        (layer(BLACK, WHITE, CLEAR), "white"),
+        (layer(WHITE, BLACK, CLEAR), "black"),
+        (layer(RED, CLEAR), "transparent"),
+        (layer((9, 9, 9, 0), RED), "opaque"),
+    ],
+)
+def test_the_marked_part_of_a_mask(mask, mode):
+    assert read_mask(mask, (5, 5), mode).getbbox() == (2, 2, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("mask", "mode"),
+    [
+        (layer(BLACK, WHITE, CLEAR), None),
+        (layer(RED, CLEAR), None),
+        (layer(CLEAR, WHITE, BLACK), None),
+        (layer(BLACK, WHITE), "opaque"),
+    ],
+    ids=["one-clear-pixel", "erased-hole", "two-colours", "nothing-clear"],
+)
+def test_an_ambiguous_mask_is_refused(mask, mode):
+    with pytest.raises(RequestError, match="--mask-mode"):
+        read_mask(mask, (5, 5), mode)
 
 
 @pytest.mark.parametrize("side", [8193, 100_000])

@@ -12,10 +12,15 @@ from sdcli.pipeline.job import Runner, State, Step
 class EnlargeLatent(Step):
     category = "sampling"
     cells: tuple[int, int]
+    uncropped: tuple[int, int] | None = None  # a larger width and height in pixels, of which the middle is kept
 
     def run(self, state: State, runner: Runner) -> State:
         assert state.values is not None
-        return replace(state, values=pixels.enlarge(state.values, *self.cells))
+        height, width = self.cells
+        rows, columns = (self.uncropped[1] // 8, self.uncropped[0] // 8) if self.uncropped else self.cells
+        top, left = (rows - height) // 2, (columns - width) // 2
+        enlarged = pixels.enlarge(state.values, rows, columns)
+        return replace(state, values=enlarged[:, top : top + height, left : left + width])
 
 
 @dataclass(frozen=True)
