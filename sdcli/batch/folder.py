@@ -111,9 +111,9 @@ class OutputFolder:
         entry = self._finished.get(task.key)
         file = entry["file"] if entry else task.file
         size = self._size(file)
-        if (
-            size is None or size and not entry and task.job.output
-        ):  # with no entry, only a digest in the name tells whose it is
+        if size is None:
+            return False
+        if size and not entry and task.job.output:  # with no entry, only a digest in the name tells whose it is
             return False
         # A picture that the user edited has another size too, and stays.
         written = entry.get("bytes") if entry else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from sdcli.batch.jobs import Job
 from sdcli.batch.tasks import JobKeys, Task, digest
 from sdcli.errors import FileError
 from sdcli.files import atomic_write, failing_as
@@ -33,14 +34,25 @@ class Manifest:
             for entry in self.entries
             if _is_seed(entry.get("first_seed"))
         }
+        self._matched: set[int] = set()
+        # Entries as 0.1.0 wrote them tell no more of their job's own settings than its line and prompt.
+        self._seeds_by_line: dict[str, dict[int, None]] = {}
+        for entry in self.entries:
+            if "bytes" not in entry and _is_seed(entry.get("seed")):
+                self._seeds_by_line.setdefault(repr((entry.get("line"), entry.get("prompt"))), {})[entry["seed"]] = None
 
-    def random_seed(self, keys: JobKeys, pictures: int) -> int:
+    def random_seed(self, job: Job, keys: JobKeys) -> int:
         """A job's first seed: the one that it had before, or else one that follows from the folder's salt."""
-        for index in range(pictures if self._seeds else 0):
+        for index in range(job.request.batch_count if self._seeds else 0):
             if (seed := self._seeds.get(keys.picture(index))) is not None:
+                self._matched.add(seed - index)
                 return int(seed) - index
         if keys.written in self._first_seeds:
             return int(self._first_seeds[keys.written])
+        if seeds := self._seeds_by_line.get(repr((job.line, job.request.prompt))):
+            first = next(seed for seed in reversed(seeds) if seed - 1 not in seeds)  # of the latest run
+            if first not in self._matched:  # or else its job has moved to another line
+                return first
         source = keys.whole if self._version == 1 else (keys.written,)
         return int(digest(self._salt, *source), 16) % RANDOM_SEEDS
 

@@ -98,9 +98,9 @@ def expand(
     *,
     run: str,
     extension: str,
-    random_seed: Callable[[JobKeys, int], int],
+    random_seed: Callable[[Job, JobKeys], int],
 ) -> Iterator[Task]:
-    """`random_seed` is asked, with the number of pictures, for the first seed of each job that states none."""
+    """`random_seed` is asked for the first seed of each job that states none."""
     repeats: Counter[str] = Counter()
     for place, (job, files) in enumerate(zip(jobs, stamps, strict=True), 1):
         whole = digest(run, _as_text(job.request.changed()), files, job.output or extension)
@@ -108,7 +108,7 @@ def expand(
         repeats[whole] += 1
         repeats[written] += 1
         keys, count = JobKeys((whole, repeats[whole]), digest(written, repeats[written])), job.request.batch_count
-        seed = random_seed(keys, count) if job.request.seed is None else job.request.seed
+        seed = random_seed(job, keys) if job.request.seed is None else job.request.seed
         stem, suffix = posixpath.splitext(job.output or f"{place:05}{extension}")
         for index in range(count):
             key = keys.picture(index)

@@ -102,6 +102,12 @@ def test_half_done_folder_of_version_1_resumes(cli):
     assert made(cli, *options, "--steps", 2, "--overwrite") == [(entry["line"], entry["seed"]) for entry in resumed]
 
 
+def test_seeds_of_version_1_outlast_other_options(cli):
+    shutil.copytree(STORED / "out", "out")
+    write_jobs({"batch_count": 2})
+    assert made(cli) == [(1, 1651150585), (1, 1651150586)]
+
+
 def test_seed_lasts_as_long_as_the_jobs_own_line(cli):
     save(Path("model.safetensors"), single_file_arrays())
     write_jobs({}, {}, {"prompt": "an owl"})
