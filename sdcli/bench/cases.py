@@ -17,7 +17,7 @@ class Case:
     name: str
     result: Tensor
     method: Method = "auto"
-    moved: int = 0  # elements read and written, where bandwidth is what counts
+    moved: int = 0  # elements read and written, for kernels that are rated by bandwidth
     only: str | None = None  # time only the layers of this method
 
 
@@ -37,7 +37,7 @@ class Convolution(NamedTuple):
         return graph.conv2d(x, random_weight(self.outputs, self.inputs, self.window, self.window), padding=padding)
 
 
-# The performance shapes of ggml's test-backend-ops. Unfolding is timed inside a convolution, to a few channels.
+# The performance shapes of ggml's test-backend-ops. im2col is timed as part of a convolution with 8 outputs.
 IM2COL = [
     Convolution(side, window, channels, 8, 1)
     for window in (3, 5)

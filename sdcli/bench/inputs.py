@@ -1,4 +1,4 @@
-"""Seeded data to time things on. Zeros would flatter a GPU, which draws less power on them and clocks higher."""
+"""Seeded data to time things on. With zeros, a GPU would draw less power and run at a higher clock."""
 
 from math import prod
 
@@ -35,7 +35,7 @@ def random_weight(*shape: int, format: str = "F16") -> Weight:
 
 
 def _random_blocks(rng: np.random.Generator, format: str) -> Bytes:
-    """Any bytes are a block. Those whose values are of a weight's size are kept."""
+    """Random bytes always decode as a block. Only blocks with realistic magnitudes are kept."""
     elements, size = formats.BLOCKS[format]
     blocks = rng.integers(0, 256, (_POOL // elements, size), np.uint8)
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from sdcli.kernels.backend import Array, Backend, Precision, Program, Progress, 
 from sdcli.kernels.graph import Graph
 
 SAMPLES = 3
-LONG_MS = 200  # a run of this length has warmed itself up, and is taken as it is
+LONG_MS = 200  # a longer run needs no warm-up, and is timed once
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def measure(backend: Backend, kernel: str, progress: Progress, precision: Precis
 
 
 def milliseconds(case: Case, program: Program, inputs: Mapping[str, Array]) -> float:
-    """Unpacking, unfolding and joining splits count. Converting the graph's float32 inputs and outputs does not."""
+    """The time of all the case's launches, except those that convert its float32 inputs and outputs."""
 
     def counts(method: str) -> bool:
         return method == case.only if case.only else method != "convert"

@@ -3,29 +3,27 @@
 import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
+from typer._click.exceptions import NoArgsIsHelpError, NoSuchOption, UsageError
 
 from sdcli import __version__
 from sdcli.commands import batch, bench, convert, generate, inspect, plan
-from sdcli.commands.console import notice
+from sdcli.commands.console import failure, print_json, result, terminal
+from sdcli.commands.parsing import add_command
 from sdcli.errors import OUT_OF_MEMORY, RequestError
 from sdcli.kernels.errors import Error
 
-
-def _examples(*lines: str) -> str:
-    return "\n\n".join(["Examples:", *(f"sdcli {line}" for line in lines)])
-
+_INTERRUPTED = 130
 
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=_examples(
-        'txt2img -m demo -p "a fox on a blue background"',
-        'txt2img -m model.safetensors -p "a lighthouse at dusk" -o lighthouse.png',
-    ),
+    rich_markup_mode=None,  # Rich's tables cut options' names short in 80 columns
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog='\b\nTry:  sdcli txt2img -m demo -p "a fox on a blue background"\nMore: sdcli COMMAND --help',
 )
 
 
@@ -42,40 +40,58 @@ def sdcli(
     """Stable Diffusion on its own CUDA kernels."""
 
 
-app.command(
-    epilog=_examples(
-        'txt2img -m demo -p "a fox on a blue background" -b 4 --grid',
-        'txt2img -m sdxl.safetensors -p "a (red:1.2) kite <lora:ink:0.8>" -n blurry -W 832 -H 1216',
-        "txt2img -m sdxl.safetensors --from kite.png --steps 40",
-    )
-)(generate.txt2img)
-app.command(
-    epilog=_examples(
-        'img2img -i sketch.png -p "an oil painting" --strength 0.6',
-        'img2img -i room.jpg --mask sofa.png -p "a green sofa"',
-    )
-)(generate.img2img)
-app.command(epilog=_examples("batch prompts.txt -o pictures --steps 30", "batch jobs.jsonl -o pictures --ray local"))(
-    batch.batch
+add_command(
+    app,
+    generate.txt2img,
+    'txt2img -m demo -p "a fox on a blue background" -b 4 --grid',
+    'txt2img -m sdxl.safetensors -p "a (red:1.2) kite <lora:ink:0.8>"',
+    "txt2img -m sdxl.safetensors --from kite.png --steps 40",
 )
-app.command(epilog=_examples("plan -m seeded:sdxl --arch sm_86 --max-vram 4"))(plan.plan)
-app.command(epilog=_examples("inspect model.safetensors", "inspect picture.png --json"))(inspect.inspect)
-app.command(epilog=_examples("convert sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0"))(convert.convert)
+add_command(
+    app,
+    generate.img2img,
+    'img2img -i sketch.png -p "an oil painting" --strength 0.6',
+    'img2img -i room.jpg --mask sofa.png -p "a green sofa"',
+)
+add_command(app, batch.batch, "batch prompts.txt -o pictures --steps 30", "batch jobs.jsonl -o pictures --ray local")
+add_command(app, plan.plan, "plan -m seeded:sdxl --arch sm_86 --max-vram 4")
+add_command(app, inspect.inspect, "inspect model.safetensors", "inspect picture.png --json")
+add_command(app, convert.convert, "convert sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0")
 app.add_typer(bench.app, name="bench")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # paths come out as they went in
-    try:
-        app(arguments, prog_name="sdcli", windows_expand_args=False)  # it would rewrite ~, $ and * in prompts
+    terminal.reset()
+    try:  # on Windows, Typer would expand ~, $ and * in prompts
+        status = app(arguments, prog_name="sdcli", standalone_mode=False, windows_expand_args=False)
+    except NoArgsIsHelpError as error:
+        result(error.format_message())
+        sys.exit(2)
+    except UsageError as error:
+        _fail(_with_advice(error), 2)
     except Error as error:
-        notice(f"Error: {error}")
-        sys.exit(2 if isinstance(error, RequestError) else 1)
+        _fail(str(error), 2 if isinstance(error, RequestError) else 1)
     except MemoryError:
-        notice(f"Error: {OUT_OF_MEMORY}")
-        sys.exit(1)
+        _fail(OUT_OF_MEMORY, 1)
     except OSError as error:  # such as a full disk under standard output
-        notice(f"Error: {error}")
-        sys.exit(1)
-    sys.exit(0)
+        _fail(str(error), 1)
+    if status == _INTERRUPTED and terminal.json:
+        _fail("Interrupted.", status)
+    sys.exit(status or 0)
+
+
+def _with_advice(error: UsageError) -> str:
+    command = error.ctx.command_path if error.ctx else "sdcli"
+    if isinstance(error, NoSuchOption) and command == "sdcli":
+        return f'{error.format_message()}\nOptions follow a command, as in: sdcli txt2img -m demo -p "a fox"'
+    return f"{error.format_message()}\nSee {command} --help."
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    failure(f"Error: {message}")
+    if terminal.json:
+        with suppress(OSError):  # standard output may be what failed
+            print_json({"error": message})
+    sys.exit(status)

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Exit
 
 from sdcli.commands.common import ON_CPU, describe, open_engine
-from sdcli.commands.console import ProgressBar, notice, print_json, result, write
+from sdcli.commands.console import ProgressBar, failure, notice, print_json, status, summary, written
 from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, RequestOptions, panel, spread
+from sdcli.commands.pipes import PIPE, read_piped, refuse_pipe
 from sdcli.errors import RequestError
-from sdcli.request import Request, check_effect
+from sdcli.request import SETTINGS, Request, check_effect
 from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
@@ -49,6 +50,11 @@ def batch(
     from sdcli.batch.run import Run
     from sdcli.batch.tasks import check, expand, run_key
 
+    refuse_pipe(output, "-o", "batch")
+    for name, setting in SETTINGS.items():
+        if setting.names == "picture":  # resuming must be able to tell whether it has changed
+            refuse_pipe(defaults.get(name), setting.flag, "batch")
+    defaults = read_piped(defaults, taken_by="the job file" if file == PIPE else None)
     settings = LoadSettings(**loading)
     if ray is not None:
         from sdcli.batch import cluster
@@ -66,7 +72,7 @@ def batch(
     def announce(task: "Task", path: Path) -> None:
         images.append({"path": str(path), "seed": task.seed, "line": task.line})
         if not json:
-            write(f"{path}  seed {task.seed}", stdout)
+            written(path, f"seed {task.seed}", stdout)
 
     with locked(output), ProgressBar() as bar:
         jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notify, progress=bar)
@@ -81,7 +87,7 @@ def batch(
             OutputFolder(output, manifest, overwrite=overwrite, metadata=metadata),
             list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed)),
             on_picture=announce,
-            on_failure=lambda failure: notice(f"Line {failure.line} failed: {failure.error}"),
+            on_failure=lambda failed: failure(f"Line {failed.line} failed: {failed.error}"),
             progress=bar,
         )
         if ray is None or not run.pending:
@@ -97,10 +103,11 @@ def batch(
     failed = sorted(run.failures)
     if json:
         failures = [vars(run.failures[line]) for line in failed]
-        print_json({"images": images, "failed": failures, "skipped": run.skipped} | vars(report))
+        error = {"error": f"{len(failed)} of the jobs failed."} if failed else {}
+        print_json({"images": images, "failed": failures, "skipped": run.skipped} | vars(report) | error)
     elif images:
-        result(describe(report))
+        summary(describe(report))
     listed = f" (line {', '.join(map(str, failed[:20]))})" if failed else ""
-    notice(f"{len(images)} made, {run.skipped} done before, {len(failed)} failed{listed}.")
+    status(f"{len(images)} made, {run.skipped} done before, {len(failed)} failed{listed}.")
     if failed:
         raise Exit(1)

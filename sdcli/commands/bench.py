@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Option, Typer
 
-from sdcli.commands.common import concessions_line, open_engine
-from sdcli.commands.console import ProgressBar, notice, print_json, result, table
+from sdcli.commands.bench_tables import comparison, profile_tables, rate
+from sdcli.commands.common import open_engine
+from sdcli.commands.console import ProgressBar, notice, print_json, result, status, table
 from sdcli.commands.options import Given, Json, offer, spread
+from sdcli.commands.parsing import add_command
 from sdcli.errors import RequestError
 from sdcli.request import Request
 from sdcli.settings.load import DeviceSettings, FolderSettings, LoadSettings
@@ -17,10 +19,10 @@ from sdcli.settings.speed import ConvMethod
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Layer
 
-app = Typer(help="Time a network under each convolution method, or single kernels.", no_args_is_help=True)
+app = Typer(help="Compare the convolution methods, or time single kernels.", no_args_is_help=True)
 
 Methods = Annotated[Literal["all", ConvMethod], Option(help="One convolution method, or all four in turn.")]
-Profile = Annotated[bool, Option("--profile", help="Also give each layer's time beside its floor.")]
+Profile = Annotated[bool, Option("--profile", help="Also list the layers, costliest first.")]
 Only = Annotated[
     list[str] | None,
     Option(
@@ -37,7 +39,6 @@ _LAYOUT = (
 
 
 def _network_command(name: str, stage: Literal["sampling", "decode"], help: str) -> None:
-    @app.command(name, help=help)
     @spread
     def command(
         loading: Annotated[Given, offer(LoadSettings, without=[FolderSettings])],
@@ -51,30 +52,28 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
         engine = open_engine({"model": "seeded:sd1", **loading})
         request = engine.settle(Request(**options, cfg_scale=7))
         work = engine.job(request).stages[stage]
-        # A guided step shares its first layers between the halves; the textbook count has them twice.
+        # Operations are counted as other tools do: the whole UNet for each prompt, though we run some layers once.
         flop = len(work.graph.outputs) * engine.job(replace(request, cfg_scale=1)).stages[stage].graph.flop
         backend = engine.device.borrow()
         methods = get_args(ConvMethod) if conv_method == "all" else (conv_method,)
         rows = []
         for number, method in enumerate(methods, 1):
-            notice(f"Timing {method} ({number} of {len(methods)})")
+            status(f"Timing {method} ({number} of {len(methods)})")
             with ProgressBar() as progress:
                 measured = measure(backend, stage, replace(work, method=method), progress, profile=profile)
             row = {"conv_method": method, "width": request.width, "height": request.height, "ms": measured.ms}
             row |= {"tflops": flop / measured.ms / 1e9, "scratch_mib": measured.scratch_bytes / 2**20}
-            row["concessions"] = list(measured.concessions)
+            row |= {"spread_ms": measured.spread_ms, "concessions": list(measured.concessions)}
             rows.append(row | ({"layers": _layer_rows(measured.profile)} if profile else {}))
-        if json:
-            print_json({"device": backend.name, "rows": rows})
-        else:
-            _show_network(f"{name} of {engine.model.name}, {request.width}x{request.height}", backend.name, rows)
+        _show(f"{name} of {engine.model.name}, {request.width}x{request.height}", backend.name, rows, json)
+
+    add_command(app, command, f"bench {name} -m seeded:sdxl", name=name, help=help)
 
 
 _network_command("vae", "decode", "Time one decode.")
 _network_command("unet", "sampling", "Time one guided step.")
 
 
-@app.command()
 @spread
 def kernels(
     device: Annotated[Given, offer(DeviceSettings)],
@@ -97,14 +96,13 @@ def kernels(
         fields = [{key: value for key, value in vars(row).items() if value is not None} for row in rows]
         print_json({"device": backend.name, "rows": fields})
         return
-    cells = [[row.kernel, row.case, f"{row.us:.1f}", _rate(row.tflops), _rate(row.gib_s)] for row in rows]
+    cells = [[row.kernel, row.case, f"{row.us:.1f}", rate(row.tflops), rate(row.gib_s)] for row in rows]
     result(f"{backend.name}\n\n{table(['kernel', 'case', 'us', 'TFLOP/s', 'GiB/s'], cells, text_columns=2)}")
     if {row.kernel for row in rows} & {"im2col", "conv2d"}:
         notice(_LAYOUT)
 
 
-def _rate(value: float | None) -> str:
-    return "" if not value else f"{value:.3f}" if value < 10 else f"{value:.0f}"
+add_command(app, kernels, "bench kernels --only conv2d --only attention")
 
 
 def _layer_rows(profile: Sequence[tuple["Layer", float]]) -> list[dict[str, Any]]:
@@ -112,31 +110,13 @@ def _layer_rows(profile: Sequence[tuple["Layer", float]]) -> list[dict[str, Any]
     return [{key: getattr(layer, key) for key in keys} | {"ms": ms} for layer, ms in profile]
 
 
-def _show_network(work: str, device: str, rows: Sequence[dict[str, Any]]) -> None:
-    for row in rows:
+def _show(work: str, device: str, rows: Sequence[dict[str, Any]], json: bool) -> None:
+    winner = min(rows, key=lambda row: row["ms"])
+    rows = [row | {"relative": row["ms"] / winner["ms"]} for row in rows]
+    if json:
+        print_json({"device": device, "winner": winner["conv_method"], "rows": rows})
+        return
+    result(f"{work}, on {device}\n\n{comparison(rows)}")
+    for row in sorted(rows, key=lambda row: row["ms"]):
         if "layers" in row:
-            result(f"Layers under {row['conv_method']}\n\n{_profile_tables(row['layers'])}\n")
-        for line in concessions_line(row["concessions"]):
-            notice(f"{row['conv_method']}: {line}")
-    cells = [
-        [row["conv_method"], f"{row['ms']:.2f}", _rate(row["tflops"]), f"{row['scratch_mib']:.0f}"] for row in rows
-    ]
-    result(f"{work}, on {device}\n\n{table(['method', 'ms', 'TFLOP/s', 'scratch MiB'], cells)}")
-
-
-def _profile_tables(layers: Sequence[dict[str, Any]]) -> str:
-    """Each layer in order, and then each method's sum, with the largest gap to the floor first."""
-
-    def figures(group: Sequence[dict[str, Any]]) -> list[str]:
-        ms, floor, estimate, flop = (sum(x[key] for x in group) for key in ("ms", "floor_ms", "estimate_ms", "flop"))
-        return [f"{ms:.4f}", f"{floor:.4f}", f"{estimate:.4f}", _rate(flop / ms / 1e9 if ms else None)]
-
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for layer in layers:
-        groups.setdefault(layer["method"], []).append(layer)
-    by_gap = sorted(groups.items(), key=lambda item: sum(layer["floor_ms"] - layer["ms"] for layer in item[1]))
-    header = ["ms", "floor", "estimate", "TFLOP/s"]
-    each = [[layer["name"], layer["method"], layer["detail"], *figures([layer])] for layer in layers]
-    sums = [[method, str(len(group)), *figures(group)] for method, group in [*by_gap, ("all", list(layers))]]
-    listing = table(["layer", "method", "detail", *header], each, text_columns=3)
-    return f"{listing}\n\n{table(['method', 'layers', *header], sums)}"
+            result(f"\nLayers under {row['conv_method']}, costliest first\n\n{profile_tables(row['layers'])}")

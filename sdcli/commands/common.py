@@ -21,11 +21,12 @@ def open_engine(options: Given, notify: Callable[[str], None] | None = None) -> 
     return engine
 
 
-def concessions_line(concessions: Sequence[str]) -> list[str]:
-    return [f"Concessions: {'; '.join(concessions)}."] if concessions else []
+def concession_lines(concessions: Sequence[str]) -> list[str]:
+    return ["Given up:", *(f"  {phrase}" for phrase in concessions)] if concessions else []
 
 
 def describe(report: "Report") -> str:
+    """Each stage's time and memory, as a table."""
     timings, memory = report.timings, report.memory
     rate = report.steps / timings["sampling_s"] if report.steps else 0
     sizes = memory | {"load_mib": memory["weights_mib"], "total_mib": memory["peak_mib"]}
@@ -40,4 +41,4 @@ def describe(report: "Report") -> str:
         )
         for name in names
     ]
-    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *concessions_line(report.concessions)])
+    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *concession_lines(report.concessions)])

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TextIO
@@ -14,6 +16,25 @@ if TYPE_CHECKING:
     from tqdm import tqdm
 
 _HALF_CHARACTERS = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a path's bytes
+
+
+class Terminal:
+    """What the running command was asked to print."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.quiet = self.json = self.pipes_picture = False
+        self.notices: list[str] = []
+
+    @property
+    def results(self) -> TextIO:
+        """Standard output, unless that is kept for JSON or a picture."""
+        return sys.stderr if self.json or self.pipes_picture else sys.stdout
+
+
+terminal = Terminal()
 
 
 def printable(text: str) -> str:
@@ -27,10 +48,35 @@ def _spelled(character: re.Match[str]) -> str:
 
 
 def result(text: str) -> None:
-    write(text, sys.stdout)
+    write(text, terminal.results)
+
+
+def written(path: object, remark: str = "", stream: TextIO | None = None) -> None:
+    """A file that the command has made."""
+    if not terminal.quiet:
+        write(f"{path}  {remark}" if remark else str(path), stream or terminal.results)
+    elif not terminal.json and not terminal.pipes_picture:
+        write(str(path), stream or terminal.results)
+
+
+def summary(text: str) -> None:
+    """A result that `--quiet` leaves out."""
+    if not terminal.quiet:
+        result(text)
 
 
 def notice(text: str) -> None:
+    """Something that the user should know. `--json` lists it too."""
+    terminal.notices.append(text)
+    status(text)
+
+
+def status(text: str) -> None:
+    if not terminal.quiet:
+        write(text, sys.stderr)
+
+
+def failure(text: str) -> None:
     write(text, sys.stderr)
 
 
@@ -43,8 +89,12 @@ def write(text: str, stream: TextIO) -> None:
         print(printable(text) + "\n", end="", file=stream, flush=True)
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value), flush=True)
+def print_json(value: Mapping[str, object]) -> None:
+    print(json.dumps({**value, "notices": terminal.notices}), flush=True)
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, min(shutil.get_terminal_size().columns, 100), subsequent_indent=indent)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> str:
@@ -67,25 +117,29 @@ class ProgressBar:
 
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
-        self._task, self._first, self._started, self._logged = "", 0, 0.0, 0.0
+        self._task, self._first, self._started, self._logged = "", 0.0, 0.0, 0.0
 
     def __call__(self, task: str, done: int, total: int) -> None:
+        self._show(task, done, total)
+
+    def _show(self, task: str, done: float, total: int, **style: Any) -> None:
         now = monotonic()
         if task != self._task:
             self.close()
             self._task, self._first, self._started, self._logged = task, done, now, now
-        if done >= total:
+        if done >= total or terminal.quiet:
             self.close()
         elif sys.stderr.isatty():
             from tqdm import tqdm
 
             if self._bar is None:
-                self._bar = tqdm(desc=task, total=total, initial=done, leave=False, delay=0.1, unit_scale=total > 9999)
+                style |= {"leave": False, "delay": 0.1, "unit_scale": total > 9999, "dynamic_ncols": True}
+                self._bar = tqdm(desc=task, total=total, initial=done, **style)
             self._bar.update(done - self._bar.n)
         elif now - self._logged > self._LOG_INTERVAL and done > self._first:
             self._logged = now
             left = (now - self._started) * (total - done) / (done - self._first)
-            notice(f"{task}: {done}/{total}, about {left:.0f} s left")
+            status(f"{task}: {int(done)}/{total}, about {left:.0f} s left")
 
     def close(self) -> None:
         if self._bar is not None:
@@ -97,3 +151,28 @@ class ProgressBar:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class PicturesBar(ProgressBar):
+    """One bar for several pictures. It moves at each step, and its estimate is for all of them."""
+
+    def __init__(self, count: int, *, hires: bool) -> None:
+        super().__init__()
+        self._count, self._finished = count, 0
+        self._passes = ("sampling", "hires") if hires else ("sampling",)
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        if self._count > 1 and task in self._passes:
+            self._show_pictures(min((self._passes.index(task) + done / total) / len(self._passes), 0.99))
+        elif self._task != "pictures":  # one picture's steps, or loading before the first of several
+            self._show(task, done, total)
+
+    def finish_one(self) -> None:
+        self._finished += 1
+        self._show_pictures(0)
+
+    def _show_pictures(self, part: float) -> None:
+        layout = "{l_bar}{bar}| COUNT [{elapsed}<{remaining}]".replace("COUNT", f"{self._finished}/{self._count}")
+        if self._bar is not None and self._task == "pictures":
+            self._bar.bar_format = layout  # tqdm's own count would round a picture that is under way
+        self._show("pictures", self._finished + part, self._count, bar_format=layout, smoothing=0, miniters=0)

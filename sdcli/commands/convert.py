@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.console import ProgressBar, notice, print_json, written
 from sdcli.commands.options import Given, Json, Overwrite, offer, spread
+from sdcli.commands.pipes import refuse_pipe
 from sdcli.errors import RequestError
 from sdcli.files import atomic_write, check_writable
 from sdcli.models.containers.types import WRITABLE
@@ -23,12 +24,13 @@ def convert(
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Write a model as one self-contained GGUF or safetensors file."""
+    """Write a model as one GGUF or safetensors file."""
     from sdcli.kernels.formats import is_quantized
     from sdcli.models.export import export, misfits
     from sdcli.models.load import load_model
     from sdcli.pipeline.startup import weight_format
 
+    refuse_pipe(output, "-o", "convert")
     format, output, settings = weight_format(type), Path(expanduser(output)), ModelSettings(**parts)
     as_gguf = output.suffix.lower() == ".gguf"
     if not as_gguf and output.suffix.lower() != ".safetensors":
@@ -50,4 +52,4 @@ def convert(
     if json:
         print_json({"path": str(output), "type": format.lower(), "size_mib": round(size_mib, 1)})
     else:
-        result(f"{output}  {format.lower()}  {size_mib:,.0f} MiB")
+        written(output, f"{format.lower()}  {size_mib:,.0f} MiB")

@@ -1,15 +1,16 @@
 """`sdcli txt2img` and `sdcli img2img`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from os.path import expanduser
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from sdcli.commands.common import describe, open_engine
-from sdcli.commands.console import ProgressBar, notice, print_json, result
+from sdcli.commands.console import PicturesBar, notice, print_json, summary
 from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
+from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.errors import FileError, RequestError
 from sdcli.pictures.record import Record
 from sdcli.request import Request, request_from
@@ -18,8 +19,7 @@ from sdcli.settings.output import OutputSettings
 from sdcli.settings.repaint import RepaintSettings
 
 if TYPE_CHECKING:
-    from sdcli import Engine, Report
-    from sdcli.pictures.saving import Destination
+    from sdcli import Engine, Picture, Report
 
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
 Img2imgOptions = Annotated[Given, offer(Request, without=[HiresSettings])]
@@ -46,61 +46,34 @@ def _generate(options: Given, loading: Given, output: OutputSettings, source: Pa
     if "prompt" not in options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
     from sdcli import Report
-    from sdcli.pictures.formats import check_format
-    from sdcli.pictures.saving import Destination
+    from sdcli.commands.outputs import Outputs
 
+    options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Record({}) if source is None else _read_settings(Path(expanduser(source)), repaints="init_img" in options)
     request = request_from(options, earlier.settings)
-    destination = Destination(output.output, several=request.batch_count > 1, overwrite=output.overwrite)
-    check_format(destination.extension, request, not output.no_metadata)
-    destination.check()
+    outputs = Outputs(output, request)
 
     report = Report()
     with report.timing("load"):
         engine = open_engine({**earlier.model_options, **loading})
-    files = _make(engine, request, report, destination, output, earlier)
+    with PicturesBar(request.batch_count, hires=request.hires) as bar:
+        files = outputs.write(_draw(engine, request, report, bar, earlier))
     report.timings["total_s"] = perf_counter() - started
     if output.json:
         print_json(files | {"conv_method": request.conv_method} | vars(report))
     else:
-        result(describe(report))
+        summary(describe(report))
 
 
-def _make(
-    engine: "Engine",
-    request: Request,
-    report: "Report",
-    destination: "Destination",
-    output: OutputSettings,
-    earlier: Record,
-) -> dict[str, Any]:
-    from sdcli.pictures.formats import encode
-    from sdcli.pictures.saving import ContactSheet, Destination, Writer
-
-    files: dict[str, Any] = {"images": []}
-    announce = notice if output.json else result
-    sheet = None
-
-    def store(seed: int, data: bytes) -> None:
-        path = destination.write(data)
-        files["images"].append({"path": str(path), "seed": seed})
-        announce(f"{path}  seed {seed}")
-
-    with Writer() as writer, ProgressBar() as progress:
-        for index, picture in enumerate(engine.stream(request, report, progress)):
-            encoder = partial(picture.encode, destination.extension, metadata=not output.no_metadata)
-            writer.submit(encoder, partial(store, picture.seed), picture.image.width * picture.image.height)
-            if index == 0 and earlier.sources:
-                for difference in earlier.differences(picture.record()):
-                    notice(difference)
-            if output.grid:
-                sheet = sheet or ContactSheet(request.batch_count, *picture.image.size)
-                sheet.add(picture.image)
-    if sheet is not None:
-        beside = Destination(output.output, several=True, label="-grid")
-        files["grid"] = str(beside.write(encode(sheet.image, beside.extension, None)))
-        announce(files["grid"])
-    return files
+def _draw(
+    engine: "Engine", request: Request, report: "Report", bar: PicturesBar, earlier: Record
+) -> Iterator["Picture"]:
+    for index, picture in enumerate(engine.stream(request, report, bar)):
+        bar.finish_one()
+        yield picture
+        if index == 0 and earlier.sources:
+            for difference in earlier.differences(picture.record()):
+                notice(difference)
 
 
 def _read_settings(source: Path, *, repaints: bool) -> Record:

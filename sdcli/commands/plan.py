@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
-from sdcli.commands.common import ON_CPU, concessions_line, open_engine
+from sdcli.commands.common import ON_CPU, concession_lines, open_engine
 from sdcli.commands.console import notice, print_json, result, table
 from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
 from sdcli.request import request_from
@@ -20,7 +20,7 @@ def plan(
     device: Annotated[Given, offer(DeviceSettings)],
     json: Json = False,
 ) -> None:
-    """Show each layer's method, estimated time and memory, without running it."""
+    """Show a job's memory and methods, without running it."""
     request = request_from(options)
     from sdcli.pipeline.device import open_planner
     from sdcli.pipeline.report import MIB
@@ -64,6 +64,6 @@ def _describe(planned: "Plan", device: str) -> str:
             table(("stage", "layer", "method", "detail", "scratch MiB", "estimated ms"), layers, text_columns=4),
             "",
             table((device, "layers", "estimated ms a run", "MiB"), totals),
-            *concessions_line(planned.concessions),
+            *concession_lines(planned.concessions),
         ]
     )

@@ -28,17 +28,18 @@ def is_picture(path: Path) -> bool:
 
 
 @contextmanager
-def opened(source: InputPicture) -> Iterator[Image.Image]:
+def opened(source: InputPicture | io.BytesIO) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
-    path = _name(source)
+    path = "standard input" if isinstance(source, io.BytesIO) else _name(source)
     too_large = FileError(
         f"The picture {path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first."
     )
     try:
         with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-            image = source
-            if isinstance(image, Path):  # given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong
-                image = stack.enter_context(Image.open(stack.enter_context(image.open("rb")), "r", _FORMATS))
+            # Given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong.
+            image = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            if not isinstance(image, Image.Image):
+                image = stack.enter_context(Image.open(image, "r", _FORMATS))
             if image.width * image.height > MAX_SIDE**2:
                 raise too_large
             yield image.copy() if image is source else image

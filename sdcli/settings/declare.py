@@ -39,7 +39,7 @@ class Setting:
     help: str  # --help adds the range and the default
     flags: Sequence[str] = ()  # by default, the field's name with dashes
     range: tuple[float, float] | None = None
-    unset: object = None  # other tools' way to ask for the default, such as -1
+    unset: int | None = None  # this number or a lower one asks for the default, as in other tools
     parse: Callable[[str], str] | None = None  # checks a text, and gives our spelling of it
     names: Literal["picture", "model", "path"] | None = None  # what on the disk it names. That is never recorded
     recorded: bool = True  # in a picture's metadata, for --from
@@ -60,11 +60,14 @@ class Setting:
 
     def check(self, value: object) -> Any:
         """A value from any source, as the field holds it."""
-        if value is self.default or (self.unset is not None and value == self.unset):
+        if value is self.default or self._is_unset(value):
             return self.default
         if self.repeatable:
             return tuple(map(self._check_one, value if isinstance(value, list | tuple) else [value]))
         return self._check_one(value)
+
+    def _is_unset(self, value: Any) -> bool:
+        return self.unset is not None and _is_number(value, int) and value <= self.unset
 
     def _check_one(self, value: Any) -> Any:
         kind, wanted = self.kind, _KINDS[Path] if self.names else _KINDS.get(self.kind)

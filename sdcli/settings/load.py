@@ -50,7 +50,7 @@ class DeviceSettings(Group):
     ] = None
     max_vram: Annotated[
         float | None,
-        _Unrecorded("Cap on all memory taken on the card. Default: what is free.", typer={"metavar": "GIB"}),
+        _Unrecorded("Cap on all memory taken on the card. Default, or 0: what is free.", typer={"metavar": "GIB"}),
     ] = None
 
     @property
@@ -65,6 +65,8 @@ class DeviceSettings(Group):
             raise RequestError(f"--arch takes a name such as sm_86, not {self.arch!r}.")
         if self.arch is not None and self.device == "cpu":
             raise RequestError("--arch names a GPU architecture, so it cannot go with --device cpu.")
+        if self.max_vram == 0:  # stable-diffusion.cpp's way to say "no cap"
+            vars(self)["max_vram"] = None
         if self.max_vram is not None and not 0 < self.max_vram < 2**20:
             raise RequestError(f"--max-vram must be a number of GiB above 0, not {self.max_vram:g}.")
 

@@ -11,7 +11,7 @@ class OutputSettings(Group):
     output: Annotated[
         str,
         Setting(
-            "A .png, .jpg or .webp file, or a folder for numbered names.",
+            "A .png, .jpg or .webp file, a folder for numbered names, or - for a PNG on standard output.",
             ["--output", "-o"],
             names="path",
             typer={"metavar": "PATH"},

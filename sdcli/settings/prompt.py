@@ -10,13 +10,11 @@ from sdcli.settings.declare import Group, Setting, Webui
 class PromptSettings(Group):
     title = "Prompt"
 
-    prompt: Annotated[str, Setting("What to draw, in webui's syntax.", ["--prompt", "-p"])] = ""
+    prompt: Annotated[str, Setting("What to draw, in webui's syntax. - is standard input.", ["--prompt", "-p"])] = ""
     negative_prompt: Annotated[str, Setting("What to avoid.", ["--negative-prompt", "-n"])] = ""
     clip_skip: Annotated[
         int | None,
-        Setting(
-            "The text encoder's layer, from the end.", range=(1, 32), unset=-1, webui=Webui("Clip skip", implied=1)
-        ),
+        Setting("The text encoder's layer, from the end.", range=(1, 32), unset=0, webui=Webui("Clip skip", implied=1)),
     ] = None
     emphasis: Annotated[
         Literal["original", "no_norm"],

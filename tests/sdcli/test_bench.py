@@ -45,6 +45,29 @@ def test_tables(cli):
     assert single.count("timestep_embedding") == 2
 
 
+def test_the_winner_is_marked_and_the_others_are_relative_to_it(cli, monkeypatch):
+    samples = iter(2 * [[0.0101, 0.0103], [0.029, 0.030, 0.031], [0.0099, 0.0100, 0.0103], [0.015]])
+    monkeypatch.setattr(networks, "samples_after_warm_up", lambda seconds_per_call: next(samples))
+
+    text, figures = cli("bench", "vae", *TINY).out, cli("bench", "vae", *TINY, "--json").json
+
+    auto, im2col, direct, implicit = (line.split() for line in text.splitlines()[3:7])
+    assert direct[:4] == ["direct", "10.00", "±2.0%", "1.00x"] and direct[-1] == "fastest"
+    assert im2col[1:4] == ["30.00", "±3.3%", "3.00x"] and auto[-1] == "tie" and "run" in implicit
+    assert text.count("tie\n") == 1 and "im2col    copies all patches" in text and max(map(len, text.split("\n"))) <= 80
+    assert figures["winner"] == "direct"
+    assert [row["relative"] for row in figures["rows"]] == pytest.approx([1.02, 3, 1, 1.5])
+
+
+def test_a_profile_starts_with_the_costliest(cli):
+    text = cli("bench", "vae", *TINY, "--conv-method", "direct", "--profile").out
+
+    by_method, _, by_layer = text.split("costliest first\n\n")[1].split("\n\n")
+    sums = [float(line.split()[3]) for line in by_method.splitlines()[1:-1]]
+    each = [float(line.split()[2]) for line in by_layer.splitlines()[1::2]]
+    assert sums == sorted(sums, reverse=True) and each == sorted(each, reverse=True) and len(each) > len(sums) > 2
+
+
 def test_an_unknown_kernel_is_wrong_usage(cli):
     run = cli("bench", "kernels", "--only", "fft")
 
@@ -123,5 +146,5 @@ def test_quick_runs_are_queued_and_slow_ones_are_few(monkeypatch, seconds, queue
         asked.append(calls)
         return 100 if len(asked) == 1 else seconds
 
-    assert networks.median_after_warm_up(seconds_per_call) == seconds
+    assert set(networks.samples_after_warm_up(seconds_per_call)) == {seconds}
     assert asked == queues

@@ -60,7 +60,7 @@ BAD_INPUT = [
     (["--circular", "-W", "65"], 2, "multiples of 8"),
     (["--device", "gpu"], 2, "no device 'gpu'"),
     (["--type", "q4_k"], 2, "can be read but not written"),
-    (["--max-vram", "0"], 2, "--max-vram"),
+    (["--max-vram", "-1"], 2, "--max-vram"),
     (["--device", "cuda"], 1, "no GPU was found"),
     (["--arch", "sm_86"], 1, "no GPU was found"),
     (["-o", "a.gif"], 2, "Cannot write .gif"),
@@ -82,7 +82,8 @@ def test_bad_input(cli, monkeypatch, options, status, message):
     monkeypatch.delattr("sdcli.pipeline.job.Job.run")  # so that sampling would crash
     Path("page.png").write_text("<!DOCTYPE html><html></html>")
     run = cli(*DRAW, "--json", *options)
-    assert (run.status, run.out, os.listdir()) == (status, "", ["page.png"]) and message in run.err
+    assert (run.status, os.listdir()) == (status, ["page.png"]) and message in run.err
+    assert run.json.keys() == {"error", "notices"} and f"Error: {printable(run.json['error'])}\n" in run.err
 
 
 def test_overwrite(cli):

@@ -33,7 +33,7 @@ def count_calls(monkeypatch, backend, name):
     "settings",
     [
         {"steps": 0}, {"steps": 1001}, {"steps": 2.5}, {"steps": True}, {"steps": "20"}, {"width": 63}, {"height": 8193},
-        {"seed": 2**64}, {"seed": -2}, {"seed": 1e19}, {"cfg_scale": float("nan")}, {"strength": 1.1}, {"rng": "gpu"},
+        {"seed": 2**64}, {"seed": -2.5}, {"seed": 1e19}, {"cfg_scale": float("nan")}, {"strength": 1.1}, {"rng": "gpu"},
         {"prompt": 5}, {"prompt": "a" * 20_001}, {"prompt": "\ud800"}, {"hires": "yes"}, {"mask": "a.png"},
         {"init_img": "a\0"}, {"negative_prompt": "<lora:a>"}, {"batch_count": None}, {"sampler": "ddim"},
     ],
