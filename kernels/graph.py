@@ -117,6 +117,7 @@ class Attention:
 
     heads: int
     causal: bool
+    gain: float = 1.0  # on the scores
 
 
 @dataclass(frozen=True)
@@ -279,12 +280,20 @@ def repeat(x: Tensor, batch: int) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, heads: int, causal: bool = False, key_counts: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    heads: int,
+    causal: bool = False,
+    gain: float = 1.0,
+    key_counts: Tensor | None = None,
 ) -> Tensor:
-    """softmax(q k^T / sqrt(head size)) v. `key_counts` is a [batch, 1, 1, 1] placeholder, or a view of one."""
+    """softmax(gain q k^T / sqrt(head size)) v. `key_counts` is a [batch, 1, 1, 1] placeholder, or a view of one."""
     fits = k.shape == v.shape and (k.shape.batch, k.channels) == (q.shape.batch, q.channels)
     _require(fits and q.channels % (8 * heads) == 0, f"cannot attend from {q.shape} to {k.shape} in {heads} heads")
-    return Tensor(Attention(heads, causal), (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
+    _require(q.channels <= 160 * heads or q.channels % (32 * heads) == 0, "a head above 160 is a multiple of 32")
+    return Tensor(Attention(heads, causal, gain), (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
 
 
 def sinusoid(t: Tensor, width: int) -> Tensor:

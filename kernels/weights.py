@@ -1,7 +1,7 @@
 """Weights as a graph sees them: lazily read tensors, and the changes to make to them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Self
 
@@ -123,3 +123,22 @@ class Weight:
         for patch in self.patches:
             matrix = patch.apply(matrix)
         return (matrix if self.scale == 1 else matrix * np.float32(self.scale)).reshape(self.shape)
+
+    def times(self, other: "Weight", *, transposed: bool = False, plus: "Weight | None" = None) -> "Weight":
+        """The matrix product, computed on the host when it is read. `transposed` applies to this matrix."""
+
+        def read() -> Bytes:
+            left, right = (weight.values().reshape(weight.shape[0], -1) for weight in (self, other))
+            product = ((left.T if transposed else left) @ right).reshape(-1)
+            return (product + plus.values().reshape(-1) if plus else product).view(np.uint8)
+
+        shape = (self.shape[transposed], *other.shape[1:2])
+        return Weight(_Derived(self.stored.name, shape, "F32", read, (self, other, transposed, plus)))
+
+
+@dataclass(frozen=True)
+class _Derived(Stored):
+    """Recognised by what it is made from."""
+
+    read: Callable[[], Bytes] = field(compare=False)
+    sources: object

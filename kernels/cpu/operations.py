@@ -107,7 +107,7 @@ def attention(op: Attention, q: Floats, k: Floats, v: Floats, key_counts: Floats
         keys, values = k[image, :count, head], v[image, :count, head]
         for first in range(0, q.shape[1], step):
             rows = (image, slice(first, first + step), head)
-            out[rows] = _attend(q[rows] * np.float32(size**-0.5), keys, values, first if op.causal else None)
+            out[rows] = _attend(q[rows] * np.float32(op.gain / size**0.5), keys, values, first if op.causal else None)
     return out.reshape(shape)
 
 

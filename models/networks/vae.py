@@ -6,8 +6,9 @@ is kept at 1/64 of its true value, by scaling weights, biases and eps. The resul
 
 from dataclasses import dataclass
 
+from sdcli.kernels import graph
 from sdcli.kernels.graph import Padding, Tensor, attention, silu, upsample
-from sdcli.models.networks.layers import Scope, conv, conv1x1, group_norm, linear
+from sdcli.models.networks.layers import Scope, conv, conv1x1, group_norm
 from sdcli.models.networks.unet import LATENT_CHANNELS
 
 LEVELS = 4
@@ -65,9 +66,18 @@ def res_block(w: Scope, x: Tensor, channels: int) -> Tensor:
 
 
 def attention_block(w: Scope, x: Tensor) -> Tensor:
-    h = norm(w / "group_norm", x)
-    q, k, v = (linear(w / name, h, x.channels) for name in ("to_q", "to_k", "to_v"))
-    return linear(scale_down(w / "to_out.0"), attention(q, k, v, heads=1), x.channels) + x
+    """With one head, the keys' layer moves into the queries', and the values' into the output's.
+
+    Keys and values are then one tensor, which halves what attention reads. The keys' bias shifts all of a query's
+    scores alike, so it has no effect. The merged queries are large, and are scaled down too.
+    """
+    h, size = norm(w / "group_norm", x), x.channels
+    layers = (w / "to_q", w / "to_k", w / "to_v", scale_down(w / "to_out.0"))
+    (q, q_bias), (k, _), (v, v_bias), (out, out_bias) = ((each.weight(size, size), each.bias(size)) for each in layers)
+    k = k.scaled(ACTIVATION_SCALE)
+    queries = graph.linear(h, k.times(q, transposed=True), k.times(q_bias, transposed=True))
+    h = attention(queries, h, h, heads=1, gain=1 / ACTIVATION_SCALE)
+    return graph.linear(h, out.times(v), out.times(v_bias, plus=out_bias)) + x
 
 
 def norm(w: Scope, x: Tensor) -> Tensor:

@@ -13,6 +13,10 @@ DEVICE float half_to_float(u16 h) { return __builtin_bit_cast(_Float16, h); }
 DEVICE u32 pack_halves(float low, float high) {
   return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
 }
+DEVICE u32 fma_halves(u32 a, float factor, u32 b) {
+  const auto one = [&](int shift) { return half_to_float(a >> shift) * factor + half_to_float(b >> shift); };
+  return pack_halves(one(0), one(16));
+}
 DEVICE float fast_tanh(float x) { return tanhf(x); }
 DEVICE float fast_exp2(float x) { return exp2f(x); }
 
@@ -99,6 +103,15 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
     }
     for (int i = 0; i < 32; ++i) accumulate(lane(i).d, i, a, b);
   });
+}
+
+DEVICE void mma(float* d, u32 a0, u32 a1, u32 b) { mma(d, {a0, a1, 0, 0}, b, 0); }
+
+DEVICE void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  float sums[4];
+  unpack(sums, d[0]), unpack(sums + 2, d[1]);
+  mma(sums, a, b0, b1);
+  d[0] = pack_halves(sums[0], sums[1]), d[1] = pack_halves(sums[2], sums[3]);
 }
 
 DEVICE u32 lanes_where(bool holds) {

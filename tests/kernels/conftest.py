@@ -61,3 +61,9 @@ def emulator():
 @pytest.fixture(params=[*EMULATED, *GPUS])
 def cuda(request):
     return _backend(request)
+
+
+@pytest.fixture(params=[name for name in (*EMULATED, *GPUS) if name.endswith(("75", "86", "120"))])
+def geforce(request):
+    """Back ends that take two-level sums."""
+    return _backend(request)

@@ -28,19 +28,19 @@ def weight(values, name="layer.weight"):
     return Weight(Stored.of(name, values.astype(np.float16)))
 
 
-def load(backend, outputs, method="auto"):
+def load(backend, outputs, method="auto", precision="fp32-sums"):
     """The program of a graph with those outputs."""
-    return backend.load(backend.plan({"test": Stage(Graph(outputs), method)})).programs["test"]
+    return backend.load(backend.plan({"test": Stage(Graph(outputs), method, precision=precision)})).programs["test"]
 
 
 def upload(backend, values):
     return backend.upload(np.asarray(values, np.float32))
 
 
-def run(backend, function, *arrays, method="auto"):
+def run(backend, function, *arrays, method="auto", precision="fp32-sums"):
     inputs = {f"input{index}": array for index, array in enumerate(arrays)}
     result = function(*(placeholder(name, array.shape) for name, array in inputs.items()))
-    program = load(backend, {"result": result}, method)
+    program = load(backend, {"result": result}, method, precision)
     return backend.download(program(**{name: upload(backend, array) for name, array in inputs.items()})["result"])
 
 
@@ -56,6 +56,11 @@ def summing(terms, magnitude):
     Roundings add up like a random walk (Higham and Mary, 2019). Each counts a whole unit, as tensor cores truncate.
     """
     return (np.sqrt(terms) + 2) * SUM_ULP * magnitude
+
+
+def half_summing(terms, magnitude):
+    """More for two-level sums. Each step of 64 terms is rounded to float16 up to 8 times, at its share of the magnitude."""
+    return np.sqrt(8 / np.ceil(terms / 64)) * float(np.finfo(np.float16).eps) / 2 * magnitude + 2**-24
 
 
 def assert_within(got, want, bound):

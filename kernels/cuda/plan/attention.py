@@ -3,7 +3,7 @@
 from math import e, log2
 
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap, View, ceil_div, round_up
+from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap, View, ceil_div
 from sdcli.kernels.graph import Attention
 
 PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
@@ -14,35 +14,38 @@ WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> Launch:
     """All views are flattened."""
     head, is_short = q.channels // op.heads, k.width <= PROMPT_KEYS
-    hopper = card.is_hopper and not op.causal and (head <= 160 or head in (256, 512))
+    is_large = head > 160
+    tied = is_large and k == v
+    hopper = card.is_hopper and not op.causal and (not is_large or (tied and head in (256, 512)))
     if hopper:
-        values, warpgroups = min(head, 256), _warpgroups(card, head, q.batch * op.heads, q.width)
-        keys = 32 if head > 160 else PROMPT_KEYS if is_short else 128 if head <= 80 and warpgroups < 4 else 64
-        rows, kernel = 64 * warpgroups, _kernel("attention_hopper", head, values, keys, warpgroups)
+        slabs, warpgroups = 2 if is_large else 1, _warpgroups(card, head, q.batch * op.heads, q.width)
+        keys = 32 if is_large else PROMPT_KEYS if is_short else 128 if head <= 80 and warpgroups < 4 else 64
+        rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups)
     else:
-        values = head if head <= 160 else next(size for size in range(128, 0, -8) if head % size == 0)
-        keys = 32 if head > 160 else PROMPT_KEYS if is_short else 64
-        plenty = q.batch * op.heads * q.width >= 256 * card.multiprocessors
-        strips = 2 if head <= 80 and keys == 64 and plenty else 1
-        rows, kernel = 64 * strips, _kernel("attention_portable", head, values, keys, strips)
+        slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
+        plenty = q.batch * op.heads * q.width * slabs >= 256 * card.multiprocessors
+        strips = 2 if plenty and (tied and head <= 512 or head <= 64 and not is_short) else 1
+        kernel = _kernel("attention_portable", head, slabs, keys, strips, tied, card.gains_by_half_sums)
+        rows = 64 // slabs * strips
 
     tiles = ceil_div(q.width, rows)
-    items = tiles * head // values * op.heads * q.batch
+    items = tiles * op.heads * q.batch
     fields: dict[str, object] = dict(
-        q=q, k=k, v=v, out=out, causal=op.causal, scale=log2(e) / head**0.5, items=items, query_tiles=tiles,
-        value_tiles=head // values, heads=op.heads,
+        q=q, k=k, v=v, out=out, causal=op.causal, scale=op.gain * log2(e) / head**0.5, items=items, query_tiles=tiles,
+        heads=op.heads,
     )  # fmt: skip
     if key_counts:
         fields |= dict(key_counts=key_counts.data, key_count_stride=key_counts.image_stride)
     if not hopper:
-        return Launch(kernel, (items,), 128, fields, keys * 2 * (round_up(head, 16) + round_up(values, 16) + 16))
+        tile_bytes, score_bytes = 16 * (keys * (head // 8 | 1) + 1), 256 * strips * keys if slabs > 1 else 0
+        return Launch(kernel, (items,), 128, fields | {"first_item": 0}, (2 - tied) * tile_bytes + score_bytes)
 
     def tensor_map(x: View, tokens: int) -> TensorMap:
         axes = [(head, 1), (op.heads, head), (x.width, x.pixel_stride), (x.batch, x.image_stride)]
         return TensorMap.of(x.data, axes, (64, 1, tokens, 1))
 
     fields["maps"] = [tensor_map(q, rows), tensor_map(k, keys), tensor_map(v, keys)]
-    return Launch(kernel, (min(items, card.multiprocessors),), 2 * rows + 128, fields, card.shared_bytes)
+    return Launch(kernel, (min(items, card.multiprocessors),), 128 * (warpgroups + 1), fields, card.shared_bytes)
 
 
 def _warpgroups(card: Card, head: int, heads: int, queries: int) -> int:

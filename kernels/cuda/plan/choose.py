@@ -1,6 +1,6 @@
 """A method and a tile for each product: the fastest that leaves the memory peak where it must be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -10,21 +10,25 @@ from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.estimates import total_us
 from sdcli.kernels.cuda.plan.fuse import unrepeated
 from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
-from sdcli.kernels.cuda.plan.nodes import Nodes, Plain, Product
-from sdcli.kernels.cuda.plan.tiling import Choice, Problem, Tile
+from sdcli.kernels.cuda.plan.nodes import Nodes, Plain
+from sdcli.kernels.cuda.plan.tiling import Choice, Form, Problem, Tile
 from sdcli.kernels.graph import Slice, Tensor
 
+PLAIN_FORMS: tuple[Form, ...] = ("gathered", "haloed")
 PORTABLE_TILES = [
-    *(Tile("portable", haloed, 128, columns) for haloed in (False, True) for columns in (32, 64, 128, 160)),
-    *(Tile("portable", haloed, 64, columns) for haloed in (False, True) for columns in (64, 128, 160)),
+    *(Tile("portable", form, 128, columns) for form in PLAIN_FORMS for columns in (32, 64, 128, 160)),
+    *(Tile("portable", "gathered", 64, columns) for columns in (64, 128, 160)),
+    Tile("portable", "haloed", 64, 64),  # for large windows with strides
+    *(Tile("portable", "winograd", 128, columns) for columns in (64, 96, 128)),
+    *(Tile("portable", "upsampling", 128, columns) for columns in (96, 128)),
 ]
 HOPPER_TILES = [
-    *(Tile("hopper", False, 128, columns) for columns in (32, 64, 128, 160, 256)),
-    *(Tile("hopper", False, 256, columns) for columns in (128, 160)),
-    *(Tile("hopper", True, 128, columns) for columns in (64, 128, 160)),
-    *(Tile("hopper", True, 256, columns) for columns in (32, 128, 160)),
+    *(Tile("hopper", "gathered", 128, columns) for columns in (32, 64, 128, 160, 256)),
+    *(Tile("hopper", "gathered", 256, columns) for columns in (128, 160)),
+    *(Tile("hopper", "haloed", 128, columns) for columns in (64, 128, 160)),
+    *(Tile("hopper", "haloed", 256, columns) for columns in (32, 128, 160)),
 ]
-THIN_TILE = Tile("thin", False, 64, 64)
+THIN_TILE = Tile("thin", "gathered", 64, 64)
 NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
 
 
@@ -45,13 +49,22 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
         haloed = name == "direct"
         on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
         for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
-            if tile.haloed != haloed or not (on_hopper or tile.stages(card, problem)):
+            if tile.haloed != haloed or not (on_hopper or can_run(card, problem, tile)):
                 continue
             for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
                 for splits in _splits(card, problem, Choice(name, tile, band=band)):
                     yield Choice(name, tile, splits, False, band)
                     if haloed and problem.normalizes:
                         yield Choice(name, tile, splits, True)
+
+
+def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
+    """Of a portable tile."""
+    if tile.is_winograd:
+        suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
+        return suits and card.half_flop_per_clock > 0
+    spills = card.arch < 80 and tile.rows * tile.columns > 128 * 128  # Turing fetches through registers
+    return tile.pipeline(card, problem).blocks > 0 and not spills
 
 
 def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
@@ -63,16 +76,21 @@ def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
 
 
 def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
-    """Those that nearly fill the card once or twice, and leave no split empty."""
+    """Those that nearly fill the card, and leave no split empty."""
+    problem = choice.recast(problem)
     tiles, steps = choice.tiles(problem), choice.steps(problem)
-    counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in (0.5, 1, 2)}
+    fills = (0.5, 1, 2) if card.is_hopper else (1, 2, 3, 4)  # several portable blocks share a multiprocessor
+    counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in fills}
     return {1} | {ceil_div(steps, ceil_div(steps, count)) for count in counts if count > 1}
 
 
 @lru_cache(4096)
 def options(card: Card, problem: Problem, method: Method) -> list[Option]:
     """From the fastest to the leanest: each needs less scratch memory than the one before."""
-    rated = [Option(total_us(card, problem, c), c.scratch_bytes(problem), c) for c in candidates(card, problem, method)]
+    rated = [
+        Option(total_us(card, problem, choice), choice.scratch_bytes(choice.recast(problem)), choice)
+        for choice in candidates(card, problem, method)
+    ]
     useful: list[Option] = []
     for option in sorted(rated, key=lambda option: option[:2]):
         if not useful or option.scratch < useful[-1].scratch:
@@ -101,13 +119,10 @@ def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
 class Chooser:
     """Choices follow from one number: the peak that products may raise the live memory to."""
 
-    def __init__(self, card: Card, nodes: Nodes, step_invariant: set[Tensor], method: Method) -> None:
-        live = live_bytes(nodes, step_invariant)
-        self._products = {
-            tensor: (live[tensor], options(card, Problem.of(node, tensor), method))
-            for tensor, node in nodes.items()
-            if isinstance(node, Product)
-        }
+    def __init__(
+        self, card: Card, problems: Mapping[Tensor, Problem], live: Mapping[Tensor, int], method: Method
+    ) -> None:
+        self._products = {out: (live[out], options(card, problem, method)) for out, problem in problems.items()}
         lowest = max([*live.values(), *(base + found[-1].scratch for base, found in self._products.values())])
         peaks = {base + option.scratch for base, found in self._products.values() for option in found}
         # Every peak worth planning for, up to the first that costs next to no time.

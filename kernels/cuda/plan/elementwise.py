@@ -41,13 +41,13 @@ def pointwise(
     *,
     resample: Resample | None = None,
     affine: Address | None = None,
-    other: View | None = None,
+    others: Sequence[View] = (),
     function: Function | None = None,
     gated: bool = False,
 ) -> Launch:
     x, (zoom, border) = sources[0], (resample.zoom, resample.border) if resample else (1, 0)
     fields: dict[str, object] = dict(
-        sources=list(sources), other=other, affine=affine, affine_channels=round_up(out.channels, 64),
+        sources=list(sources), others=list(others), affine=affine, affine_channels=round_up(out.channels, 64),
         activation=ACTIVATIONS[function], gated=gated, zoom_bits=zoom - 1,
         origin_y=-border % (zoom * x.height), origin_x=-border % (zoom * x.width),
         batch=x.batch, height=x.height, width=x.width,

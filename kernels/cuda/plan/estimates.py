@@ -1,37 +1,11 @@
 """Estimated microseconds, from the card's description and a few costs that were fitted to measurements."""
 
-from typing import NamedTuple
-
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.launch import ceil_div
+from sdcli.kernels.cuda.plan.costs import FULL_RATE, HopperCosts, PortableCosts
+from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 
 SUSTAINED = 0.85  # of the top clock, while the tensor cores are busy
-
-
-class Costs(NamedTuple):
-    """In clocks of one multiprocessor. A row is 128 bytes: one step of one pixel or column."""
-
-    fastest_rate: float  # operations a clock that this kind of instruction can issue
-    shared_row: float  # through shared memory
-    loaded_row: float  # from L2
-    step: float
-    lonely_step: float  # more, for a block with no other to hide its waits
-    gathered_row: float  # of a convolution, whose addresses change at each step
-    halo_row: float
-    normalized_row: float
-    first_halo_row: float  # normalised before anything can be multiplied
-    tile: float
-    output: float  # for each element of a tile
-    residual: float
-    gate: float
-    start: float
-
-
-# Fitted on an H200 to each layer's time within SD1.5, SDXL and the VAE, under the choices that come near to winning.
-HOPPER = Costs(4100, 0.789, 0.88, 4.02, 4.36, 0.179, 1.28, 1.56, 11.2, 586, 0.0929, 0.0227, 0.0144, 638)
-PORTABLE = Costs(2580, 0.766, 1.92, 138, 399, 1.13, 3.23, 6.89, 1.73, 0, 0.111, 0.0437, 0.0298, 0)
-JOIN_SPLIT_US = 0.2
 THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp
 
 
@@ -47,16 +21,17 @@ def launch_us(card: Card) -> float:
 def pass_us(card: Card, nbytes: float) -> float:
     """A kernel that only moves memory."""
     rate = card.bytes_per_us * (1.2 if nbytes < card.l2_bytes / 2 else 0.85)
-    return launch_us(card) + nbytes / rate
+    return launch_us(card) + card.costs.pass_byte * nbytes / rate
 
 
-def floor_us(card: Card, flop: int, nbytes: int) -> float:
-    return max(flop / card.flop_per_us / SUSTAINED, nbytes / card.bytes_per_us)
+def floor_us(card: Card, flop: int, nbytes: int, half_sums: bool = False) -> float:
+    return max(flop / card.flop_per_us(half_sums) / SUSTAINED, nbytes / card.bytes_per_us)
 
 
 def attention_us(card: Card, flop: int, scores: int) -> float:
     exponentials_us = scores / (16 * card.multiprocessors * card.mhz)
-    return 6 + floor_us(card, flop, 0) * (1 if card.flop_per_clock < 4096 or card.is_hopper else 2) + exponentials_us
+    products_us = floor_us(card, flop // 2, 0) + floor_us(card, flop // 2, 0, card.gains_by_half_sums)
+    return 6 + products_us * (1 if card.flop_per_clock < 4096 or card.is_hopper else 2) + exponentials_us
 
 
 def moved_bytes(problem: Problem) -> int:
@@ -69,18 +44,28 @@ def moved_bytes(problem: Problem) -> int:
 
 def product_us(card: Card, problem: Problem, choice: Choice) -> float:
     """The matrix kernel alone, over all bands."""
-    tile, bands = choice.tile, ceil_div(problem.out.height, choice.band or problem.out.height)
-    items = choice.tiles(problem) * choice.splits
-    steps = ceil_div(choice.steps(problem), choice.splits)
-    waves = ceil_div(items, card.multiprocessors)
-
-    moving_us = moved_bytes(problem) / card.bytes_per_us
+    moving_us, problem = moved_bytes(problem) / card.bytes_per_us, choice.recast(problem)
+    tile, bands, costs = choice.tile, ceil_div(problem.out.height, choice.band or problem.out.height), card.costs
+    blocks = ceil_div(choice.tiles(problem) * choice.splits, card.multiprocessors)  # of the busiest multiprocessor
     if tile.kernel == "thin":
         patch = THIN_PATCH + problem.taps * (THIN_TAP + 1024 * tile.columns / card.flop_per_clock)
-        return launch_us(card) + 1 + slowest(waves * (patch + 3 * tile.columns) / card.mhz, moving_us)
+        return launch_us(card) + 1 + slowest(blocks * (patch + 3 * tile.columns) / card.mhz, moving_us)
+    if isinstance(costs, PortableCosts):
+        clocks = _portable_clocks(card, costs, problem, choice, blocks)
+    elif tile.kernel == "hopper":
+        clocks = _hopper_clocks(card, costs, problem, choice, blocks)
+    else:
+        clocks = _portable_clocks(card, FULL_RATE, problem, choice, blocks)
+    return bands * launch_us(card) + slowest(bands * clocks / (card.mhz * SUSTAINED), 1.15 * moving_us)
 
-    costs, area = HOPPER if tile.kernel == "hopper" else PORTABLE, tile.rows * tile.columns
-    input_rows, extra, first = float(tile.rows), 0.0, costs.start
+
+def _epilogue(costs: HopperCosts | PortableCosts, problem: Problem, area: int) -> float:
+    return costs.tile + area * (costs.output + costs.residual * problem.has_residual + costs.gate * problem.gated)
+
+
+def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Choice, waves: int) -> float:
+    tile, steps = choice.tile, ceil_div(choice.steps(problem), choice.splits)
+    input_rows, extra, first, area = float(tile.rows), 0.0, costs.start, tile.rows * tile.columns
     if tile.haloed:
         halo, chunks = tile.halo_pixels(problem), ceil_div(problem.source.channels, 64)
         input_rows = halo * (chunks + ceil_div(problem.shortcut_channels, 64)) / choice.steps(problem)
@@ -89,19 +74,54 @@ def product_us(card: Card, problem: Problem, choice: Choice) -> float:
     elif choice.method == "implicit":
         extra = costs.gathered_row * tile.rows
 
-    loaded = input_rows + tile.columns
-    read = tile.rows / 64 * (64 + tile.columns) if tile.kernel == "hopper" else tile.rows + 4 * tile.columns
-    multiplying = 128 * area / min(card.flop_per_clock, costs.fastest_rate)
+    loaded, read = input_rows + tile.columns, tile.rows / 64 * (64 + tile.columns)
+    multiplying = 128 * area / min(card.flop_per_clock, costs.rate)
     step = slowest(multiplying, costs.shared_row * (read + loaded), costs.loaded_row * loaded) + costs.step + extra
-    epilogue = costs.tile + area * (costs.output + costs.residual * problem.has_residual + costs.gate * problem.gated)
-    clocks = first + waves * (steps * step + epilogue) + waves % 2 * steps * costs.lonely_step
-    busy_us = bands * clocks / (card.mhz * SUSTAINED)
-    return bands * launch_us(card) + slowest(busy_us, 1.15 * moving_us)
+    return first + waves * (steps * step + _epilogue(costs, problem, area)) + waves % 2 * steps * costs.lonely_step
+
+
+def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice: Choice, blocks: int) -> float:
+    """Blocks run a few at a time. Together they are bound by the tensor cores or by memory, and alone by their waits."""
+    tile, pipeline, half_sums = choice.tile, choice.tile.pipeline(card, problem), choice.tile.half_sums(card)
+    # A ragged tile skips its empty parts, which counts once a multiprocessor has tiles of both kinds.
+    used = round_up(problem.columns, tile.columns // pipeline.parts) / ceil_div(problem.columns, tile.columns)
+    columns = used if problem.columns < tile.columns else used + (tile.columns - used) / blocks
+
+    steps = ceil_div(choice.steps(problem), choice.splits)
+    shortcuts = steps * ceil_div(problem.shortcut_channels, 64) / choice.steps(problem)
+    chunks = (steps - shortcuts) / problem.taps
+    winograd_steps = (steps - shortcuts) * tile.is_winograd
+    products = steps + winograd_steps * (1 if tile.form == "winograd" else 0.5)
+    weight_rows = columns * (steps + 2 * winograd_steps)
+    halos, halo = (chunks + shortcuts) * tile.haloed, tile.halo_pixels(problem)
+    input_rows = halos * halo if tile.haloed else steps * tile.rows
+
+    rate = card.half_flop_per_clock if half_sums else card.flop_per_clock
+    multiplying = costs.multiplying * 128 * tile.rows * columns * products / rate
+    shared = costs.shared_row * (5 * weight_rows + input_rows + tile.rows * products)
+    loaded = costs.loaded_row * (weight_rows + input_rows)
+    besides = (
+        steps * (costs.step + costs.stage * pipeline.parts + half_sums * costs.promoted * tile.rows * columns)
+        + costs.weight_row * weight_rows
+        + costs.winograd_row * 3 * columns * winograd_steps
+        + input_rows * (costs.input_row + costs.gathered_row * (choice.method == "implicit"))
+        + costs.halo * halos
+        + costs.normalized_row * choice.fuses_norm * chunks * halo
+        + _epilogue(costs, problem, tile.rows * tile.columns)
+    )
+
+    def together(count: int) -> float:
+        busy = count * (multiplying + costs.exposed * besides)
+        return count and slowest(busy, count * shared, count * loaded, multiplying + besides)
+
+    rounds, rest = divmod(blocks, pipeline.blocks)
+    return costs.start + rounds * together(pipeline.blocks) + together(rest)
 
 
 def join_us(card: Card, problem: Problem, choice: Choice) -> float:
-    each = JOIN_SPLIT_US * choice.splits + pass_us(card, 1.1 * choice.partial_bytes(problem))
-    return len(choice.bands(problem)) * each
+    problem = choice.recast(problem)
+    splits_us = card.costs.joined_split * choice.splits / (card.mhz * SUSTAINED)
+    return len(choice.bands(problem)) * (splits_us + pass_us(card, 1.1 * choice.partial_bytes(problem)))
 
 
 def unfold_us(card: Card, problem: Problem, choice: Choice) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from sdcli.kernels.backend import Layer, Memory, Method, Stage
+from sdcli.kernels.backend import Layer, Memory, Method, Precision, Stage
 from sdcli.kernels.cuda.plan.card import GIB, MIB
 from sdcli.kernels.cuda.plan.launch import ceil_div
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
@@ -15,7 +15,7 @@ from sdcli.kernels.graph import Graph
 
 STREAM_WINDOW = 192 * MIB  # covers the stretches of a UNet that have much work and few weights
 
-Fuser = Callable[[str, Graph, Method], FusedGraph]
+Fuser = Callable[[str, Graph, Method, Precision], FusedGraph]
 
 
 def total_bytes(layouts: Iterable[WeightLayout]) -> int:
@@ -71,7 +71,7 @@ def _footprint(plan: StagePlan) -> int:
 
 
 def plan_job(fuser: Fuser, stages: Mapping[str, Stage], budget: int, host_budget: int) -> JobPlan:
-    graphs = {name: fuser(name, stage.graph, stage.method) for name, stage in stages.items()}
+    graphs = {name: fuser(name, stage.graph, stage.method, stage.precision) for name, stage in stages.items()}
     spare = {name: stage.spare_bytes for name, stage in stages.items()}
     job = JobPlan({name: fused.fastest for name, fused in graphs.items()}, spare)
     if job.memory.peak <= budget:
@@ -135,13 +135,13 @@ def _side_by_side(graphs: Mapping[str, FusedGraph], room: int) -> Iterator[dict[
 
 def _alone(fuser: Fuser, name: str, stage: Stage, room: int) -> StagePlan:
     """The fastest plan whose weights and scratch fit the room, or else the smallest that there is."""
-    fused = fuser(name, stage.graph, stage.method)
+    fused = fuser(name, stage.graph, stage.method, stage.precision)
     weights = total_bytes(fused.fastest.layouts)
     if _footprint(plan := fused.within(room - weights)) <= room:
         return plan
 
     # Halves in turn would stream every weight twice, so they are taken only where they end the shortage.
-    halves = fuser(name, stage.leaner(), stage.method) if stage.leaner else None
+    halves = fuser(name, stage.leaner(), stage.method, stage.precision) if stage.leaner else None
     if halves and _footprint(plan := halves.within(room - weights)) <= room:
         return plan
     # Streamed weights cross the bus once; activations kept on the host cross it several times.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 
 from sdcli.kernels.backend import Method
-from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product
+from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product, RowSum
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import (
     Activation,
@@ -25,6 +25,7 @@ from sdcli.kernels.graph import (
 
 # A merged weight is staged, streamed and unpacked as one piece, so its size is a floor on memory.
 MERGED_ELEMENTS, MERGED_QUANTIZED_ELEMENTS = 2**25, 2**23
+STACKED_ELEMENTS = 2**22  # a smaller input saves less than the added launch costs
 
 Fusion = Callable[[Nodes, Counter[Tensor]], None]  # the counter holds each tensor's number of readers
 
@@ -112,6 +113,17 @@ def fold_upsampling(nodes: Nodes, readers: Counter[Tensor]) -> None:
                     nodes[tensor] = replace(node, sources=(small,), upsamples_2x=True)
 
 
+def stack_window_rows(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """A last convolution leaves most of a tile's 32 columns empty. Its window's rows fill them, for a third of the steps."""
+    for tensor, node in list(nodes.items()):
+        if not (isinstance(node, Product) and node.is_bare and not node.upsamples_2x and tensor.channels <= 8):
+            continue
+        channels = node.conv.weight.shape[1]
+        if (node.conv.window, node.conv.stride) == ((3, 3), 1) and channels * tensor.shape.rows >= STACKED_ELEMENTS:
+            stacked = replace(tensor, shape=tensor.shape._replace(height=tensor.shape.height + 2, channels=24))
+            nodes[stacked], nodes[tensor] = replace(node, stacks_rows=True), RowSum((stacked,))
+
+
 def fold_layer_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """Between two linear layers, the first emits the moments and the second applies them to its sums."""
     for tensor, node in nodes.items():
@@ -176,7 +188,8 @@ def fusions_for(method: Method) -> list[Fusion]:
         fold_layer_norms,
         merge_siblings,
     ]
-    return fusions if method == "im2col" else [*fusions, fold_upsampling]  # one unfolding cannot serve four phases
+    # One unfolding cannot serve four phases, nor take whole windows if their rows are stacked.
+    return fusions if method == "im2col" else [*fusions, fold_upsampling, stack_window_rows]
 
 
 def fuse(graph: Graph, fusions: Sequence[Fusion]) -> Nodes:
@@ -190,7 +203,7 @@ def fuse(graph: Graph, fusions: Sequence[Fusion]) -> Nodes:
                 needed.add(tensor)
                 pending += nodes[tensor].inputs
         nodes = {tensor: node for tensor, node in nodes.items() if tensor in needed}
-    # A merged tensor has its first member's serial, and more channels.
+    # A merged or stacked tensor has the serial of its first reader, and more channels.
     return dict(sorted(nodes.items(), key=lambda item: (item[0].serial, -item[0].channels)))
 
 

@@ -1,7 +1,7 @@
 """What a plan is made of. Addresses stay symbolic until the plan is loaded."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, Self
 
 from sdcli.kernels.backend import Layer
@@ -144,6 +144,19 @@ class Launch:
     result: Tensor | None = None  # that it works towards
     starts: list[Transfer] = field(default_factory=list)  # once the launches before this one are done
     awaits: list[Transfer] = field(default_factory=list)
+
+    def in_pieces(self, count: int) -> list[Self]:
+        """The same work in up to so many launches, if the kernel takes a `first_item`."""
+        if count < 2 or "first_item" not in self.fields:
+            return [self]
+        items, size = self.grid[0], ceil_div(self.grid[0], count)
+        return [
+            replace(
+                self, grid=(min(size, items - first),), fields=self.fields | {"first_item": first}, starts=[],
+                awaits=[] if first else self.awaits,
+            )
+            for first in range(0, items, size)
+        ]  # fmt: skip
 
     def blocks(self) -> Iterator[Block]:
         """All that it reads or writes."""

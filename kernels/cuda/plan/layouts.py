@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from math import prod
 
 import numpy as np
 
@@ -114,6 +115,7 @@ class Matrix:
     layer_norm: LayerNorm | None
     gated: bool
     upsamples_2x: bool
+    stacks_rows: bool
     depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
 
     def __hash__(self) -> int:
@@ -129,7 +131,7 @@ class Matrix:
 
     @property
     def taps(self) -> int:
-        return 4 if self.upsamples_2x else self.convs[0].window[0] * self.convs[0].window[1]
+        return 4 if self.upsamples_2x else 3 if self.stacks_rows else prod(self.convs[0].window)
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -200,8 +202,9 @@ class Matrix:
             fields = part.fields(payloads.plus(offset)) | dict(
                 channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
                 first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
-                gated=self.gated, upsamples_2x=self.upsamples_2x, vectors=8 * part.steps,
-                chunk_vectors=8 if is_shortcut else self.depth // 8, taps=1 if is_shortcut else self.taps,
+                gated=self.gated, upsamples_2x=self.upsamples_2x, stacks_rows=self.stacks_rows,
+                vectors=8 * part.steps, chunk_vectors=8 if is_shortcut else self.depth // 8,
+                taps=1 if is_shortcut else self.taps,
             )  # fmt: skip
             blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
             launches.append(Launch(part.kernel, (blocks, 4 if self.upsamples_2x else 1), 128, fields))

@@ -1,7 +1,8 @@
 """From fused nodes and their choices to launches over symbolic buffers."""
 
 from collections.abc import Collection, Mapping, Sequence
-from math import prod
+from math import ceil, prod
+from typing import assert_never
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Layer
@@ -12,10 +13,12 @@ from sdcli.kernels.cuda.plan.elementwise import ChannelMoments
 from sdcli.kernels.cuda.plan.fuse import unrepeated
 from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
 from sdcli.kernels.cuda.plan.layouts import Matrix, NormVectors, WeightLayout
-from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product
+from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, RowSum
 from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Tensor
+
+LONGEST_LAUNCH_MS = 200  # a display's watchdog resets the card after 2 s
 
 
 class Lowering:
@@ -52,6 +55,12 @@ class Lowering:
                     self._views[tensor] = self._apply(self._affine(op, inputs), inputs, silu)
                 case Plain(op, inputs):
                     self._plain(tensor, op, inputs)
+                case RowSum((stacked,)):
+                    first, *others = (self._views[stacked].part((0, i, 0, 8 * i), tensor.shape) for i in range(3))
+                    self._views[tensor] = out = View.halves(tensor.shape)
+                    self._emit("row sum", elementwise.pointwise([first], out, others=others), 64 * out.shape.rows)
+                case _:
+                    assert_never(node)
 
         self._result, self._target = None, self.launches
         self.outputs = {name: View.floats(tensor.shape) for name, tensor in graph.outputs.items()}
@@ -82,10 +91,11 @@ class Lowering:
             self._read_as_halves.update(inputs)
 
     def _layer(
-        self, method: str, us: float, nbytes: int, *, flop: int = 0, detail: str = "", scratch: int = 0
-    ) -> Layer:
-        floor_us = estimates.floor_us(self._card, flop, nbytes)
-        return Layer(self._stage, self._name, method, detail, scratch, us / 1e3, floor_us / 1e3, flop)
+        self, method: str, us: float, nbytes: int, *, flop: int = 0, detail: str = "", scratch: int = 0,
+        half_sums: bool = False,
+    ) -> Layer:  # fmt: skip
+        floor_us = estimates.floor_us(self._card, flop, nbytes, half_sums)
+        return Layer(self._stage, self._name, method, detail, scratch, us / 1e3, floor_us / 1e3, flop, half_sums)
 
     def _emit(self, kind: str | Layer, launch: Launch, nbytes: int = 0) -> None:
         """A name stands for a pass that reads and writes its output's size, unless `nbytes` says otherwise."""
@@ -94,7 +104,7 @@ class Lowering:
             nbytes = nbytes or (4 * prod(out.shape) if isinstance(out, View) else 0)
             kind = self._layer(kind, estimates.pass_us(self._card, nbytes), nbytes)
         launch.layer, launch.result = kind, self._result
-        self._target.append(launch)
+        self._target += launch.in_pieces(ceil(kind.estimate_ms / LONGEST_LAUNCH_MS))
 
     def _use(self, layout: WeightLayout) -> Address:
         self.layouts[layout] = None
@@ -144,12 +154,12 @@ class Lowering:
                     elementwise.convert(views[1], out.part((0, 0, 0, split), out.shape), out.pixel_stride - split),
                 )
             case ops.Add():
-                self._emit("add", elementwise.pointwise(views[:1], out, other=views[1].broadcast(out.shape)))
+                self._emit("add", elementwise.pointwise(views[:1], out, others=[views[1].broadcast(out.shape)]))
             case ops.Activation(function):
                 self._emit(function, elementwise.pointwise(views, out, function=function))
             case ops.Geglu():
                 value, gate = (self._channels(views[0], first, out.channels) for first in (0, out.channels))
-                self._emit("geglu", elementwise.pointwise([value], out, other=gate, function="gelu", gated=True))
+                self._emit("geglu", elementwise.pointwise([value], out, others=[gate], function="gelu", gated=True))
             case ops.LayerNorm(eps=eps):
                 vectors = NormVectors(op)
                 self._emit("layer norm", elementwise.layer_norm(views[0], out, vectors.fields(self._use(vectors)), eps))
@@ -158,14 +168,17 @@ class Lowering:
             case ops.Attention(heads):
                 q, k, v = map(self._flat, views[:3])
                 self.reread |= {k.data.block, v.data.block}
-                launch = attend(
-                    self._card, op, q, k, v, out.flattened(), self._floats[inputs[3]] if inputs[3:] else None
-                )
-                flop = ops.textbook_flop(tensor)
+                key_counts = self._floats[inputs[3]] if inputs[3:] else None
+                launch = attend(self._card, op, q, k, v, out.flattened(), key_counts)
+                flop, half_sums = ops.textbook_flop(tensor), self._card.gains_by_half_sums
                 us = estimates.attention_us(self._card, flop, heads * q.shape.rows * k.width)
                 detail = f"{heads} heads of {q.channels // heads}, {q.width} x {k.width}"
                 nbytes = 4 * (prod(q.shape) + prod(k.shape))
-                self._emit(self._layer("attention", us, nbytes, flop=flop, detail=detail), launch)
+                self._emit(self._layer("attention", us, nbytes, flop=flop, detail=detail, half_sums=half_sums), launch)
+            case ops.Conv() | ops.GroupNorm():
+                raise AssertionError("fusing gives these nodes of their own")
+            case _:
+                assert_never(op)
         self._views[tensor] = out
 
     def _affine(self, norm: ops.GroupNorm, sources: Sequence[Tensor]) -> Address:
@@ -207,19 +220,19 @@ class Lowering:
         return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
 
     def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:
-        card, problem, result = self._card, Problem.of(node, tensor), View.halves(tensor.shape)
+        card, whole, result = self._card, Problem.of(node, tensor), View.halves(tensor.shape)
+        problem = choice.recast(whole)
         windowed, shortcuts = ([self._views[t] for t in group] for group in (node.sources, node.shortcut_sources))
         addends = [self._views[addend].broadcast(tensor.shape) for addend in node.addends]
         affine = self._affine(node.group_norm, node.sources) if node.group_norm else None
         if affine and not choice.fuses_norm:
             windowed, affine = [self._apply(affine, node.sources, silu=True)], None
-        out = result.part((0, 0, 0, 0), problem.out, (1, 2, 2)) if node.upsamples_2x else result
+        out = result.part((0, 0, 0, 0), problem.out, (1, problem.phases // 2, 2)) if node.upsamples_2x else result
         if node.is_linear:
             windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
 
-        fields, transfers = self._weights(
-            Matrix(node.convs, node.shortcut, node.layer_norm, node.gated, node.upsamples_2x, choice.depth(problem))
-        )
+        layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.depth(problem)
+        fields, transfers = self._weights(Matrix(node.convs, node.shortcut, node.layer_norm, *layout))
         fields |= dict(affine=affine, activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
@@ -239,8 +252,9 @@ class Lowering:
             self._channel_moments[tensor] = ChannelMoments(moments, tensor.channels, 1, pairs)
 
         main = self._layer(
-            choice.method, estimates.product_us(card, problem, choice), estimates.moved_bytes(problem),
-            flop=problem.flop, detail=_describe(node, problem, choice), scratch=choice.scratch_bytes(problem),
+            choice.method, estimates.product_us(card, whole, choice), estimates.moved_bytes(whole), flop=whole.flop,
+            detail=_describe(node, whole, choice), scratch=choice.scratch_bytes(problem),
+            half_sums=choice.tile.half_sums(card),
         )  # fmt: skip
         join = self._layer("reduce", estimates.join_us(card, problem, choice), choice.partial_bytes(problem))
         partials = Address(Buffer(choice.partial_bytes(problem))) if choice.splits > 1 else None
@@ -287,9 +301,11 @@ def _describe(node: Product, problem: Problem, choice: Choice) -> str:
     features = {
         f"{choice.splits} splits": choice.splits > 1,
         f"bands of {choice.band}": 0 < choice.band < out.height,
+        "winograd": tile.is_winograd,
         "group norm": choice.fuses_norm,
         "layer norm": node.layer_norm,
         "upsampling": node.upsamples_2x,
+        "stacked rows": node.stacks_rows,
         "shortcut": node.shortcut,
         "sum": node.addends,
         "geglu" if node.gated else str(node.activation): node.activation,

@@ -29,6 +29,7 @@ class Product:
     group_norm: GroupNorm | None = None  # a prologue, with SiLU
     layer_norm: LayerNorm | None = None  # another
     upsamples_2x: bool = False  # and another: nearest-neighbour upsampling
+    stacks_rows: bool = False  # each row of the window gives 8 output channels of its own, for a RowSum to add
     shortcut: Conv | None = None
     shortcut_sources: tuple[Tensor, ...] = ()
     addends: tuple[Tensor, ...] = ()
@@ -53,5 +54,12 @@ class Product:
         return not (self.shortcut or self.addends or self.activation)
 
 
-Node = Plain | Normalize | Product
+@dataclass(frozen=True)
+class RowSum:
+    """out[y, x, c] = the sum over i < 3 of input[y + i, x, 8 i + c]"""
+
+    inputs: tuple[Tensor]
+
+
+Node = Plain | Normalize | Product | RowSum
 Nodes = dict[Tensor, Node]  # in running order

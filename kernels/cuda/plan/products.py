@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import isqrt
 
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, View, ceil_div
@@ -33,7 +34,6 @@ def multiply(
     row_tiles = ceil_div(64 * patches, tile.rows)
     column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
     items = row_tiles * column_tiles * choice.splits
-    rows_are_minor = problem.columns * problem.phases * taps > 64 * patches
 
     fields = fields | dict(
         sources=sources, first_chunk=first_chunks[:-1] + [2**30] * (4 - len(sources)), columns=problem.columns,
@@ -42,9 +42,8 @@ def multiply(
         cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
         cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
         patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
-        items=items, tiles=row_tiles * column_tiles, minor_tiles=row_tiles if rows_are_minor else column_tiles,
-        rows_are_minor=rows_are_minor, splits=choice.splits, partials=partials, patches=patches, out=out,
-        split_steps=ceil_div(steps, choice.splits),
+        items=items, tiles=row_tiles * column_tiles, splits=choice.splits, partials=partials, patches=patches, out=out,
+        split_steps=ceil_div(steps, choice.splits), **_tile_order(card, problem, choice, row_tiles, column_tiles),
     )  # fmt: skip
 
     if tile.kernel == "thin":
@@ -58,9 +57,10 @@ def multiply(
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
         launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
     else:
-        stages = tile.stages(card, problem)
-        kernel = _kernel("product_portable", tile.rows, tile.columns, tile.haloed, stages)
-        launches = [Launch(kernel, (items,), 128, fields, tile.shared_bytes(problem, stages))]
+        parts, slots, shared_bytes, _ = tile.pipeline(card, problem)
+        form = f"Form::{tile.form}"
+        kernel = _kernel("product_portable", tile.rows, tile.columns, form, tile.half_sums(card), parts, slots)
+        launches = [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
         done_with = {"sources", "weights", "bias", "weight_sums"}  # naming them would keep their memory taken
@@ -69,9 +69,31 @@ def multiply(
     return launches
 
 
+def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, column_tiles: int) -> dict[str, object]:
+    """The larger operand is read once for each panel of the smaller, and a panel should stay in L2 meanwhile.
+
+    Where not even that is possible, the blocks that run together form a square, and share what they read as they go.
+    """
+    tile, depth = choice.tile, 2 * problem.source.channels // choice.splits
+    row_bytes, column_bytes = tile.rows * depth, tile.columns * depth * problem.taps * (3 if tile.is_winograd else 1)
+    rows_are_minor = column_tiles * column_bytes > row_tiles * row_bytes
+    minor, major, nbytes = (
+        (row_tiles, column_tiles, row_bytes) if rows_are_minor else (column_tiles, row_tiles, column_bytes)
+    )
+    widest = max(card.l2_bytes // 2 // max(nbytes, 1), isqrt(2 * card.multiprocessors))
+    width = ceil_div(minor, ceil_div(minor, widest))
+    last = ceil_div(minor, width) - 1
+    return dict(
+        rows_are_minor=rows_are_minor,
+        panel_tiles=width * major,
+        panel_widths=[width, minor - last * width],
+        last_panel=last,
+    )
+
+
 def _axes(x: View) -> list[tuple[int, int]]:
     return [(x.channels, 1), (x.width, x.pixel_stride), (x.height, x.row_stride), (x.batch, x.image_stride)]
 
 
-def _kernel(name: str, *parameters: int) -> Kernel:
+def _kernel(name: str, *parameters: int | str) -> Kernel:
     return Kernel.of(f"{name}.cu", name, "Product", *parameters)

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdcli.kernels.backend import Layer, Method
+from sdcli.kernels.backend import Layer, Method, Precision
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.choose import Chooser
+from sdcli.kernels.cuda.plan.choose import Chooser, live_bytes
 from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for, step_invariant_tensors
 from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
 from sdcli.kernels.cuda.plan.lower import Lowering
+from sdcli.kernels.cuda.plan.nodes import Product
 from sdcli.kernels.cuda.plan.place import lifetimes, place
-from sdcli.kernels.cuda.plan.tiling import Choice
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Input, Tensor
 
 ANY_SIZE = 2**63
@@ -55,11 +56,13 @@ class StagePlan:
 class FusedGraph:
     """A fused graph, which can be planned for any amount of memory."""
 
-    def __init__(self, card: Card, name: str, graph: Graph, method: Method) -> None:
+    def __init__(self, card: Card, name: str, graph: Graph, method: Method, precision: Precision) -> None:
+        card = card.with_fp32_sums() if precision == "fp32-sums" else card
         self._card, self._name, self._graph = card, name, graph
         self.nodes = fuse(graph, fusions_for(method))
         self._step_invariant = step_invariant_tensors(self.nodes)
-        self._chooser = Chooser(card, self.nodes, self._step_invariant, method)
+        self.problems = {out: Problem.of(node, out) for out, node in self.nodes.items() if isinstance(node, Product)}
+        self._chooser = Chooser(card, self.problems, live_bytes(self.nodes, self._step_invariant), method)
 
     @cached_property
     def fastest(self) -> StagePlan:

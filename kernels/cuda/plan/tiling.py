@@ -1,6 +1,6 @@
 """The shape of a product, and the ways to cut it up. See product.cuh for the terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, NamedTuple, Self
 
@@ -10,7 +10,7 @@ from sdcli.kernels.cuda.plan.nodes import Product
 from sdcli.kernels.graph import Shape, Tensor
 
 HALOED_CELLS = {64: (8, 8), 128: (16, 8), 256: (16, 16)}
-PORTABLE_SHARED_BYTES = 100 * 1024  # at most, so that a card with more fits two blocks
+Form = Literal["gathered", "haloed", "winograd", "upsampling"]  # see product_portable.cu
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Problem:
         return cls(
             source,
             shape,
-            (2, 2) if node.upsamples_2x else node.conv.window,
+            (2, 2) if node.upsamples_2x else (1, 3) if node.stacks_rows else node.conv.window,
             node.conv.stride,
             4 if node.upsamples_2x else 1,
             sum(tensor.channels for tensor in node.shortcut_sources),
@@ -71,26 +71,60 @@ class Problem:
         return 2 * self.phases * self.out.rows * self.out.channels * depth
 
 
+class Pipeline(NamedTuple):
+    """How a portable kernel's weights come through shared memory."""
+
+    parts: int  # of a tile's columns, each a stage
+    slots: int
+    shared_bytes: int
+    blocks: int  # that share a multiprocessor
+
+
 class Tile(NamedTuple):
     kernel: Literal["hopper", "portable", "thin"]
-    haloed: bool
+    form: Form
     rows: int
     columns: int
 
+    @property
+    def haloed(self) -> bool:
+        return self.form != "gathered"
+
+    @property
+    def is_winograd(self) -> bool:
+        return self.form in ("winograd", "upsampling")
+
+    def half_sums(self, card: Card) -> bool:
+        return self.kernel == "portable" and (self.is_winograd or card.gains_by_half_sums)
+
     def halo_pixels(self, problem: Problem) -> int:
+        if self.is_winograd:
+            return 18 * 10 if self.form == "winograd" else 17 * 6
         width, height = HALOED_CELLS[self.rows]
         return ((height - 1) * problem.stride + problem.window[0]) * ((width - 1) * problem.stride + problem.window[1])
 
-    def shared_bytes(self, problem: Problem, stages: int) -> int:
-        """Of a portable kernel."""
-        pixels = self.halo_pixels(problem) if self.haloed else self.rows
-        return 8 * (self.rows + self.columns) + 128 * stages * (self.columns + pixels)
+    def pipeline(self, card: Card, problem: Problem) -> Pipeline:
+        """The deepest that lets two blocks share a multiprocessor, if any does. It may fit no block at all."""
+        return _pipeline(self, card, self.halo_pixels(problem) if self.haloed else self.rows)
 
-    def stages(self, card: Card, problem: Problem) -> int:
-        """As many as fit, which may be none. Without asynchronous copies, a second block is worth more than a stage."""
-        most = 1 if card.arch < 80 else 2 if self.haloed else 4
-        room = min(card.shared_bytes, PORTABLE_SHARED_BYTES)
-        return next((stages for stages in range(most, 0, -1) if self.shared_bytes(problem, stages) <= room), 0)
+
+@cache
+def _pipeline(tile: Tile, card: Card, pixels: int) -> Pipeline:
+    is_large = tile.is_winograd or tile.rows * tile.columns > 8192  # its registers allow only two blocks
+    if card.arch < 80:  # the next stage waits in registers, so it must be small
+        width = 16 if tile.is_winograd else 32 if tile.rows == 128 and is_large else 80
+        shapes = [(ceil_div(tile.columns, width), 1)]
+    elif tile.is_winograd:
+        shapes = [(tile.columns // 32, 3), (tile.columns // 32, 2)]
+    else:
+        shapes = [(1, 4), (1, 3)] * (not tile.haloed) + [(1, 2)] + [(2, 3), (2, 2)] * (tile.columns > 64)
+    found = []
+    for parts, slots in shapes:
+        weights = slots * tile.columns // parts * (3 if tile.is_winograd else 1)
+        inputs = pixels * ceil_div(max(slots - 1, 1), parts)
+        nbytes = 128 * (weights + inputs) + 8 * (tile.columns + (0 if tile.haloed else tile.rows))
+        found.append(Pipeline(parts, slots, nbytes, min(card.blocks_that_fit(nbytes), 2 if is_large else 3)))
+    return max(found, key=lambda pipeline: min(pipeline.blocks, 2))
 
 
 class Cells(NamedTuple):
@@ -112,17 +146,25 @@ class Cells(NamedTuple):
 
 @cache
 def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
-    shapes = [HALOED_CELLS[haloed_rows]] if haloed_rows else [(w, 64 // w) for w in (64, 16, 8, 4, 2, 1)]
+    shapes = [HALOED_CELLS[haloed_rows]] if haloed_rows else [(w, 64 // w) for w in (64, 16, 8, 4)]
     return min((Cells(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes), key=lambda c: c.patches)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The methods below take a problem that has been recast."""
+
     method: str
     tile: Tile
     splits: int = 1
     fuses_norm: bool = False
     band: int = 0  # im2col: output rows unfolded at a time
+
+    def recast(self, problem: Problem) -> Problem:
+        """As the kernel walks it. A Winograd step takes a whole column of the window, and both phases of the rows."""
+        if self.tile.form == "upsampling" and problem.phases == 4:
+            return replace(problem, out=problem.out._replace(height=2 * problem.out.height), window=(1, 2), phases=2)
+        return replace(problem, window=(1, 3)) if self.tile.form == "winograd" else problem
 
     def cells(self, height: int, width: int) -> Cells:
         return cover(height, width, self.tile.rows if self.tile.haloed else 0)

@@ -1,27 +1,28 @@
 // Flash attention on wgmma, for sm_90a.
 //
-// Blocks stay resident. One thread feeds rings of queries, keys and values by TMA, in slabs of 64 channels that it
+// Blocks stay resident. One thread feeds rings of queries, keys and values by TMA, in boxes of 64 channels that it
 // fills with zeros past the head. Each other warpgroup owns 64 queries. For small heads the exponentials cost as much
 // as the products, so both must run at once: a warpgroup starts the next tile's scores and the last tile's output
 // together, and does its softmax while the next warpgroup in turn has the tensor cores.
+//
+// With two slabs, two warpgroups share 64 queries, and the keys must be the values too: one ring holds both.
 #include "softmax.cuh"
 #include "hopper.cuh"
 
-template <int Head, int Values, int Keys, int Warpgroups>
+template <int Head, int Slabs, int Keys, int Warpgroups>
 struct Block {
-  static constexpr int kRows = 64 * Warpgroups, kHeadSlabs = (Head + 63) / 64, kValueSlabs = (Values + 63) / 64;
-  static constexpr int kQuerySlab = kRows * kRowBytes, kKeySlab = Keys * kRowBytes;
-  static constexpr int kSpare = kSharedBytes - 1024 - 2 * (kHeadSlabs + kValueSlabs) * kKeySlab;
-  using QueryRing = Ring<(kSpare < 2 * kHeadSlabs * kQuerySlab ? 1 : 2), kHeadSlabs * kQuerySlab>;
-  static constexpr int kSlots = kSpare - QueryRing::kBytes < 2 * (kHeadSlabs + kValueSlabs) * kKeySlab ? 2 : 4;
-  using KeyRing = Ring<kSlots, kHeadSlabs * kKeySlab>;
-  using ValueRing = Ring<kSlots, kValueSlabs * kKeySlab>;
+  static constexpr bool kTied = Slabs > 1;
+  static constexpr int kWidth = Head / Slabs, kRows = 64 * Warpgroups / Slabs, kBoxes = (Head + 63) / 64;
+  static constexpr int kQueryBox = kRows * kRowBytes, kKeyBox = Keys * kRowBytes, kTileBytes = kBoxes * kKeyBox;
+  static constexpr int kPartBytes = kTied ? Slabs * 64 * Keys * 4 : 0;  // twice over, so that one barrier serves a tile
+  static constexpr int kSpare = kSharedBytes - 1024 - 4 * kTileBytes - 2 * kPartBytes;
+  using QueryRing = Ring<(kSpare < 2 * kBoxes * kQueryBox ? 1 : 2), kBoxes * kQueryBox>;
+  using KeyRing = Ring<(!kTied && kSpare - QueryRing::kBytes < 4 * kTileBytes ? 2 : 4), kTileBytes>;
   static_assert(QueryRing::kBytes <= kSpare, "the tiles must fit in shared memory");
 
   const Attention& a;
   QueryRing q;
-  KeyRing k;
-  ValueRing v;
+  KeyRing k, v;  // tied, v has no slots, and the parts of the scores lie in their place
 
   DEVICE Block(const Attention& attention, u32 base)
       : a(attention),
@@ -30,10 +31,10 @@ struct Block {
         v{k.data + KeyRing::kBytes, k.barriers + KeyRing::kBarrierBytes} {}
 
   template <int Slots, int Bytes>
-  DEVICE void load(Ring<Slots, Bytes>& ring, int slab_bytes, const TensorMap& map, const View& view,
-                   const Queries& queries, int channel, int token) {
+  DEVICE void load(Ring<Slots, Bytes>& ring, int box_bytes, const TensorMap& map, const View& view,
+                   const Queries& queries, int token) {
     const u32 slot = ring.take(ring.kEmpty), barrier = ring.expect(Bytes);
-    for (int offset = 0; offset < Bytes; offset += slab_bytes, channel += 64)
+    for (int offset = 0, channel = 0; offset < Bytes; offset += box_bytes, channel += 64)
       load_box(slot + offset, &map, channel, queries.head, token, view.image_stride ? queries.n : 0, barrier);
   }
 
@@ -41,12 +42,12 @@ struct Block {
     for (int i = 0; i < 3; ++i) prefetch_map(&a.maps[i]);
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
-      const Queries queries = queries_at<kRows, Values>(a, item);
-      load(q, kQuerySlab, a.maps[0], a.q, queries, 0, queries.first);
-      load(k, kKeySlab, a.maps[1], a.k, queries, 0, 0);
+      const Queries queries = queries_at<kRows>(a, item);
+      load(q, kQueryBox, a.maps[0], a.q, queries, queries.first);
+      load(k, kKeyBox, a.maps[1], a.k, queries, 0);
       for (int first = 0; first < queries.keys; first += Keys) {  // keys are needed a tile ahead of values
-        if (first + Keys < queries.keys) load(k, kKeySlab, a.maps[1], a.k, queries, 0, first + Keys);
-        load(v, kKeySlab, a.maps[2], a.v, queries, queries.first_value, first);
+        if (first + Keys < queries.keys) load(k, kKeyBox, a.maps[1], a.k, queries, first + Keys);
+        if (!kTied) load(v, kKeyBox, a.maps[2], a.v, queries, first);
       }
     }
   }
@@ -55,13 +56,13 @@ struct Block {
     const u64 keys = descriptor(key_slot);
     begin_wgmmas();
 #pragma unroll
-    for (int i = 0; i < (Head + 15) / 16; ++i)  // descriptors count in 16 bytes
-      wgmma(scores, queries + i / 4 * kQuerySlab / 16 + i % 4 * 2, keys + i / 4 * kKeySlab / 16 + i % 4 * 2, i > 0);
+    for (int i = 0; i < (kWidth + 15) / 16; ++i)  // descriptors count in 16 bytes
+      wgmma(scores, queries + i / 4 * kQueryBox / 16 + i % 4 * 2, keys + i / 4 * kKeyBox / 16 + i % 4 * 2, i > 0);
     commit_wgmmas();
   }
 
-  DEVICE void start_output(float (&out)[Values / 2], const u32 (&weights)[Keys / 16][4]) {
-    const u64 values = descriptor(v.take(v.kLoaded), 8 * kRowBytes, kKeySlab);
+  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Keys / 16][4], u32 key_slot) {
+    const u64 values = descriptor(kTied ? key_slot : v.take(v.kLoaded), 8 * kRowBytes, kKeyBox);
     begin_wgmmas();
 #pragma unroll
     for (int i = 0; i < Keys / 16; ++i) wgmma(out, weights[i], values + i * kRowBytes, true);
@@ -70,18 +71,28 @@ struct Block {
 
   DEVICE void attend(int warpgroup) {
     const int my_turn = 1 + warpgroup, next_turn = 1 + (warpgroup + 1) % Warpgroups;
-    if (warpgroup == Warpgroups - 1) signal_threads(next_turn, 256);
+    const int slab = warpgroup % Slabs, first_box = slab * kWidth / 64, first_row = warpgroup / Slabs * 64;
+    u32 parts = 0;  // which of the two
+    if (!kTied && warpgroup == Warpgroups - 1) signal_threads(next_turn, 256);
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
-      const Queries queries = queries_at<kRows, Values>(a, item);
-      const int first_query = queries.first + 64 * warpgroup + threadIdx.x / 32 % 4 * 16;
-      const u64 own_queries = descriptor(q.take(q.kLoaded) + 64 * warpgroup * kRowBytes);
-      Softmax<Keys, Values> softmax;
+      const Queries queries = queries_at<kRows>(a, item);
+      const int first_query = queries.first + first_row + threadIdx.x / 32 % 4 * 16;
+      const u64 own_queries = descriptor(q.take(q.kLoaded) + first_box * kQueryBox + first_row * kRowBytes);
+      Softmax<Keys, kWidth> softmax;
       u32 weights[Keys / 16][4];
 
+      const auto take_keys = [&] { return k.take(k.kLoaded) + first_box * kKeyBox; };
       const auto weigh = [&](int first_key, bool is_first) {
         pin(softmax.scores);
-        k.release();
+        if constexpr (kTied) {
+          const u32 own = v.data + (parts ^= kPartBytes) + threadIdx.x % 128 * 16;
+          softmax.template offer_scores<128>(own, slab);
+          sync_threads(1, 128 * Slabs);
+          softmax.template join_scores<128, Slabs>(own);
+        } else {
+          k.release();
+        }
         softmax.mask(a, queries, first_query, first_key);
         softmax.settle(a.scale, is_first);
         softmax.exponentiate();
@@ -93,20 +104,22 @@ struct Block {
       const auto await_output = [&] {
         await_wgmmas<0>();
         pin(softmax.out);
-        v.release();
+        kTied ? k.release() : v.release();
       };
 
-      start_scores(softmax.scores, own_queries, k.take(k.kLoaded));
+      u32 keys = take_keys();
+      start_scores(softmax.scores, own_queries, keys);
       await_wgmmas<0>();
       weigh(0, true);
       keep_weights();
 #pragma unroll 1
       for (int first = Keys; first < queries.keys; first += Keys) {
-        const u32 keys = k.take(k.kLoaded);
-        sync_threads(my_turn, 256);
+        const u32 last_keys = keys;
+        keys = take_keys();
+        if (!kTied) sync_threads(my_turn, 256);
         start_scores(softmax.scores, own_queries, keys);
-        start_output(softmax.out, weights);
-        signal_threads(next_turn, 256);
+        start_output(softmax.out, weights, last_keys);
+        if (!kTied) signal_threads(next_turn, 256);
         await_wgmmas<1>();
         weigh(first, false);
         await_output();
@@ -114,20 +127,20 @@ struct Block {
         keep_weights();
       }
       q.release();
-      start_output(softmax.out, weights);
+      start_output(softmax.out, weights, keys);
       await_output();
-      softmax.store(a, queries.n, first_query, queries.head * Head + queries.first_value);
+      softmax.store(a, queries.n, first_query, queries.head * Head + slab * kWidth);
     }
-    if (warpgroup == 0) sync_threads(my_turn, 256);  // takes up the last signal
+    if (!kTied && warpgroup == 0) sync_threads(my_turn, 256);  // takes up the last signal
   }
 };
 
 template <int Head,        // channels of a head
-          int Values,      // those of them that one block outputs
+          int Slabs,       // 1 or 2
           int Keys,        // in a tile
           int Warpgroups>  // that multiply
 __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(const __grid_constant__ Attention a) {
-  Block<Head, Values, Keys, Warpgroups> block(a, warp_uniform(shared_base()));
+  Block<Head, Slabs, Keys, Warpgroups> block(a, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.q.init(4 * Warpgroups);
   if (threadIdx.x == 32) block.k.init(4 * Warpgroups);
   if (threadIdx.x == 64) block.v.init(4 * Warpgroups);

@@ -1,108 +1,146 @@
 // Flash attention on mma.sync, for sm_75 and later.
 //
 // Each of four warps keeps its queries in registers. Keys and values have one buffer each: values arrive while the
-// scores are computed, and the next keys while the values are consumed. Scores and sums are fp32.
+// scores are computed, and the next keys while the values are consumed. Scores are fp32, and so are the outputs'
+// totals.
 #include "softmax.cuh"
 
-// Rows of `Width` channels, zero-filled to a multiple of 16. The odd pitch avoids bank conflicts.
+// Rows of `Width` channels. The odd pitch avoids bank conflicts. A last half slice is read whole, past its row.
 template <int Width, int Keys>
 struct Buffer {
-  static constexpr int kSlices = (Width + 15) / 16, kPitch = 32 * kSlices + 16, kBytes = Keys * kPitch;
+  static constexpr int kVectors = Width / 8, kPitch = 16 * (kVectors | 1), kBytes = Keys * kPitch + 16;
   u32 address;
 
+  DEVICE u32 at(int key, int channel) const { return address + key * kPitch + 2 * channel; }
+
   DEVICE void fetch(const half* from, int token_stride, int tokens) const {
-    constexpr int kVectors = 2 * kSlices;
 #pragma unroll
     for (int first = 0; first < Keys * kVectors; first += 128) {
-      const int token = (first + threadIdx.x) / kVectors, vector = (first + threadIdx.x) % kVectors;
+      const int token = (first + threadIdx.x) / kVectors, channel = (first + threadIdx.x) % kVectors * 8;
       if (first + 128 <= Keys * kVectors || token < Keys)
-        copy_async(address + token * kPitch + 16 * vector, from + token * token_stride + 8 * vector,
-                   token < tokens && 8 * vector < Width);
+        copy_async(at(token, channel), from + token * token_stride + channel, token < tokens);
     }
     commit_copies();
   }
 };
 
-template <int Head,    // channels of a head
-          int Values,  // those of them that one block outputs
-          int Keys,    // in a tile
-          int Strips>  // of 16 queries, for each warp
-__global__ void __launch_bounds__(128) attention_portable(const __grid_constant__ Attention a) {
-  using KeyBuffer = Buffer<Head, Keys>;
-  using ValueBuffer = Buffer<Values, Keys>;
-  const KeyBuffer keys = {shared_base()};
-  const ValueBuffer values = {keys.address + KeyBuffer::kBytes};
-  const int lane = threadIdx.x % 32;
+template <int Head,       // channels of a head
+          int Slabs,      // 1 or 4
+          int Keys,       // in a tile
+          int Strips,     // of 16 queries, for each warp
+          bool Tied,      // the keys are the values, and one buffer serves both
+          bool HalfSums>  // a tile's share of the output is summed in fp16
+struct Block {
+  static constexpr int kWidth = Head / Slabs, kSlices = (kWidth + 15) / 16, kScores = Strips * Keys / 2;
+  using Tile = Buffer<Head, Keys>;
 
-  await_previous_kernel();
-  const Queries queries = queries_at<64 * Strips, Values>(a, blockIdx.x);
-  const int first_query = queries.first + threadIdx.x / 32 * 16 * Strips, channel = queries.head * Head;
-  keys.fetch(at(a.k, queries.n, 0, 0) + channel, a.k.pixel_stride, queries.keys);
+  const Attention& a;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slab = warp % Slabs * kWidth;
+  const Tile keys = {shared_base()}, values = {keys.address + (Tied ? 0 : Tile::kBytes)};
+  u32 q[Strips][kSlices][4];
+  Softmax<Keys, kWidth, HalfSums> strips[Strips];
 
-  u32 q[Strips][KeyBuffer::kSlices][4];
+  DEVICE float& score(int i) { return strips[i / (Keys / 2)].scores[i % (Keys / 2)]; }
+
+  DEVICE void load_queries(int n, int first, int channel) {
 #pragma unroll
-  for (int row = 0; row < 2 * Strips; ++row) {
-    const int query = min(first_query + 8 * row + lane / 4, a.q.width - 1);
-    const u32* from = reinterpret_cast<const u32*>(at(a.q, queries.n, 0, query) + channel) + lane % 4;
+    for (int row = 0; row < 2 * Strips; ++row) {
+      const int query = min(first + 8 * row + lane / 4, a.q.width - 1);
+      const u32* from = reinterpret_cast<const u32*>(at(a.q, n, 0, query) + channel) + lane % 4;
 #pragma unroll
-    for (int j = 0; j < 2 * KeyBuffer::kSlices; ++j)
-      q[row / 2][j / 2][j % 2 * 2 + row % 2] = 8 * j < Head ? from[4 * j] : 0;
+      for (int j = 0; j < kWidth / 8; ++j) q[row / 2][j / 2][j % 2 * 2 + row % 2] = from[4 * j];
+    }
   }
 
-  Softmax<Keys, Values> strips[Strips];
-  for (int first = 0; first < queries.keys; first += Keys) {
-    await_copies<0>();
-    __syncthreads();
-    values.fetch(at(a.v, queries.n, 0, first) + channel + queries.first_value, a.v.pixel_stride, queries.keys - first);
-
+  DEVICE void compute_scores() {
 #pragma unroll
-    for (int i = 0; i < Strips * Keys / 2; ++i) strips[i / (Keys / 2)].scores[i % (Keys / 2)] = 0;
+    for (int i = 0; i < kScores; ++i) score(i) = 0;
 #pragma unroll
-    for (int slice = 0; slice < KeyBuffer::kSlices; ++slice)
+    for (int slice = 0; slice < kSlices; ++slice)
 #pragma unroll
       for (int j = 0; j < Keys / 16; ++j) {
         u32 b[4];
-        const int key = 16 * j + lane % 8 + lane / 16 * 8;
-        load_matrices(b, keys.address + key * KeyBuffer::kPitch + 32 * slice + lane / 8 % 2 * 16);
+        load_matrices(b, keys.at(16 * j + lane % 8 + lane / 16 * 8, slab + 16 * slice + lane / 8 % 2 * 8));
 #pragma unroll
-        for (int s = 0; s < Strips; ++s) {
-          mma(strips[s].scores + 8 * j, q[s][slice], b[0], b[1]);
-          mma(strips[s].scores + 8 * j + 4, q[s][slice], b[2], b[3]);
+        for (int i = 0; i < 2 * Strips; ++i) {
+          const auto& left = q[i / 2][slice];
+          float* d = strips[i / 2].scores + 8 * j + i % 2 * 4;
+          16 * slice + 8 < kWidth ? mma(d, left, b[i % 2 * 2], b[i % 2 * 2 + 1])
+                                  : mma(d, left[0], left[1], b[i % 2 * 2]);
         }
       }
+  }
 
-    await_copies<0>();
-    __syncthreads();
-    if (const int next = first + Keys; next < queries.keys)
-      keys.fetch(at(a.k, queries.n, 0, next) + channel, a.k.pixel_stride, queries.keys - next);
+  DEVICE u32 parts_of(int strip) const { return values.address + Tile::kBytes + strip * Slabs * Keys * 64 + 16 * lane; }
 
+  DEVICE void add_values() {
+    u32 weights[Strips][Keys / 16][4];
 #pragma unroll
-    for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
+    for (int i = 0; i < Strips * Keys / 16; ++i)
+      strips[i % Strips].weights(weights[i % Strips][i / Strips], i / Strips);
 #pragma unroll
-    for (int s = 0; s < Strips; ++s) {
-      strips[s].settle(a.scale, first == 0);
-      strips[s].rescale();
-    }
+    for (int j = 0; j < kSlices; ++j) {
+      const int groups = 16 * j + 8 < kWidth ? 2 : 1;  // of 8 channels
+      u32 partial[Strips][4] = {};
 #pragma unroll
-    for (int s = 0; s < Strips; ++s) strips[s].exponentiate();
-#pragma unroll
-    for (int slice = 0; slice < Keys / 16; ++slice) {
-      u32 weights[Strips][4];
-#pragma unroll
-      for (int s = 0; s < Strips; ++s) strips[s].weights(weights[s], slice);
-#pragma unroll
-      for (int j = 0; j < ValueBuffer::kSlices; ++j) {
+      for (int slice = 0; slice < Keys / 16; ++slice) {
         u32 b[4];
-        const int key = 16 * slice + lane % 16;
-        load_matrices_transposed(b, values.address + key * ValueBuffer::kPitch + 32 * j + lane / 16 * 16);
+        load_matrices_transposed(b, values.at(16 * slice + lane % 16, slab + 16 * j + lane / 16 * 8));
 #pragma unroll
-        for (int s = 0; s < Strips; ++s) {
-          mma(strips[s].out + 8 * j, weights[s], b[0], b[1]);
-          if (16 * j + 8 < Values) mma(strips[s].out + 8 * j + 4, weights[s], b[2], b[3]);
+        for (int i = 0; i < Strips * groups; ++i) {
+          const int s = i % Strips, g = i / Strips;
+          if constexpr (HalfSums)
+            mma(partial[s] + 2 * g, weights[s][slice], b[2 * g], b[2 * g + 1]);
+          else
+            mma(strips[s].out + 8 * j + 4 * g, weights[s][slice], b[2 * g], b[2 * g + 1]);
         }
       }
+      if constexpr (HalfSums)
+#pragma unroll
+        for (int i = 0; i < Strips * 2 * groups; ++i)
+          promote(strips[i % Strips].out + 8 * j + i / Strips * 2, partial[i % Strips][i / Strips]);
     }
   }
+
+  DEVICE void run() {
+    await_previous_kernel();
+    const Queries queries = queries_at<64 / Slabs * Strips>(a, a.first_item + blockIdx.x);
+    const int first_query = queries.first + warp / Slabs * 16 * Strips, channel = queries.head * Head;
+    const auto fetch = [&](const Tile& tile, const View& from, int first) {
+      tile.fetch(at(from, queries.n, 0, first) + channel, from.pixel_stride, queries.keys - first);
+    };
+    fetch(keys, a.k, 0);
+    load_queries(queries.n, first_query, channel + slab);
+
+    for (int first = 0; first < queries.keys; first += Keys) {
+      await_copies<0>();
+      __syncthreads();
+      if (!Tied) fetch(values, a.v, first);
+      compute_scores();
 #pragma unroll
-  for (int s = 0; s < Strips; ++s) strips[s].store(a, queries.n, first_query + 16 * s, channel + queries.first_value);
+      for (int s = 0; s < Strips && Slabs > 1; ++s) strips[s].template offer_scores<32>(parts_of(s), warp);
+
+      await_copies<0>();
+      __syncthreads();
+      const bool more = first + Keys < queries.keys;
+      if (more && !Tied) fetch(keys, a.k, first + Keys);
+#pragma unroll
+      for (int s = 0; s < Strips && Slabs > 1; ++s) strips[s].template join_scores<32, Slabs>(parts_of(s));
+#pragma unroll
+      for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
+#pragma unroll
+      for (auto& strip : strips) strip.settle(a.scale, first == 0), strip.rescale();
+#pragma unroll
+      for (auto& strip : strips) strip.exponentiate();
+      add_values();
+      if (more && Tied) __syncthreads(), fetch(keys, a.k, first + Keys);
+    }
+#pragma unroll
+    for (int s = 0; s < Strips; ++s) strips[s].store(a, queries.n, first_query + 16 * s, channel + slab);
+  }
+};
+
+template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums>
+__global__ void __launch_bounds__(128) attention_portable(const __grid_constant__ Attention a) {
+  Block<Head, Slabs, Keys, Strips, Tied, HalfSums>{a}.run();
 }

@@ -47,7 +47,7 @@ DEVICE Division divide(int n, const Divisor& d) {
 
 // Operands lie in shared memory in rows of 64 halves. The swizzle spreads a column of vectors over all banks.
 constexpr int kRowBytes = 128;
-DEVICE u32 swizzled(u32 tile, int row, int vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
+DEVICE u32 swizzled(u32 tile, u32 row, u32 vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
 
 // Eight halves: the unit in which activations move.
 DEVICE uint4 load8(const half* from) { return *reinterpret_cast<const uint4*>(from); }
@@ -62,6 +62,11 @@ DEVICE void widen(float (&out)[8], uint4 v) {
 
 DEVICE uint4 narrow(const float (&v)[8]) {
   return {pack_halves(v[0], v[1]), pack_halves(v[2], v[3]), pack_halves(v[4], v[5]), pack_halves(v[6], v[7])};
+}
+
+// The second level of a two-level sum: a pair of fp16 partial sums joins the fp32 totals.
+DEVICE void promote(float* totals, u32 pair) {
+  totals[0] += half_to_float(u16(pair)), totals[1] += half_to_float(u16(pair >> 16));
 }
 
 template <int N>

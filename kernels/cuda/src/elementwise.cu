@@ -4,10 +4,10 @@
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // for each thread of the vector kernels: loads in flight, and index arithmetic shared
 
-// out = activation(affine(x) + other), or x * activation(other) if gated. x is one or two tensors side by side,
+// out = activation(affine(x) + others), or x * activation(other) if gated. x is one or two tensors side by side,
 // read at [n % batch, (y - border) / zoom % height, (x - border) / zoom % width].
 struct Pointwise {
-  View sources[2], other, out;
+  View sources[2], others[2], out;
   const float* affine;  // [image][channel][2]
   int affine_channels;
   Activation activation;
@@ -43,8 +43,10 @@ __global__ void __launch_bounds__(kThreads) pointwise(const __grid_constant__ Po
     if (a.affine)
 #pragma unroll
       for (int i = 0; i < 8; ++i) v[i] = fmaf(v[i], affine[2 * i], affine[2 * i + 1]);
-    if (a.other.data) {
-      widen(other, load8(at(a.other, n, first_row + row, x) + channel));
+#pragma unroll
+    for (const View& view : a.others) {
+      if (!view.data) break;
+      widen(other, load8(at(view, n, first_row + row, x) + channel));
 #pragma unroll
       for (int i = 0; i < 8; ++i) v[i] = a.gated ? v[i] * activate(other[i], a.activation) : v[i] + other[i];
     }

@@ -6,9 +6,9 @@
 constexpr int kSharedBytes = 227 * 1024;
 
 // Rows come in groups of 8, `group_bytes` apart. The swizzle acts on absolute addresses, so any row may be the first.
-// `slab_bytes` separates runs of 64 columns, and counts only for an operand that is read transposed.
-DEVICE u64 descriptor(u32 address, u32 group_bytes = 8 * kRowBytes, u32 slab_bytes = 16) {
-  return u64(1u << 30 | group_bytes >> 4) << 32 | (slab_bytes << 12 | address >> 4);
+// `box_bytes` separates runs of 64 columns, and counts only for an operand that is read transposed.
+DEVICE u64 descriptor(u32 address, u32 group_bytes = 8 * kRowBytes, u32 box_bytes = 16) {
+  return u64(1u << 30 | group_bytes >> 4) << 32 | (box_bytes << 12 | address >> 4);
 }
 
 // A slot goes round: empty, loaded, (prepared,) empty. Each thread keeps its own copy, and so its own place.

@@ -30,6 +30,7 @@ struct Pack {
   int first_column, first_step;
   int padded_rows;  // the last weight of a product also clears the spare columns
   int gated, upsamples_2x;
+  int stacks_rows;  // row y of the window goes to columns 8y to 8y + 7
   Divisor vectors, chunk_vectors, taps;
 };
 
@@ -177,6 +178,9 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
       const int row = min(kRows * row_group + r, a.rows - 1);
       if constexpr (Plain) {
         decode8<F>(v[r], a.data, i64(row) * a.channels + channel, a.codebook);
+      } else if (a.stacks_rows) {
+        if (row_group < 24 && row_group % 8 < a.rows)
+          gather<F>(v[r], a, run_at(a, row_group % 8, channel, row_group / 8 * 3 + tap));
       } else {
         // On a doubled image, the stored taps that fall on the same small pixel add up.
 #pragma unroll 1
@@ -191,7 +195,7 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
     int row = kRows * row_group + r;
     if (row >= a.padded_rows) return;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) v[r][i] = row < a.rows ? v[r][i] * scale[i] * a.scale : 0;
+    for (int i = 0; i < 8; ++i) v[r][i] = row < a.rows || a.stacks_rows ? v[r][i] * scale[i] * a.scale : 0;
     if (a.gated) {
       const bool gate = row >= a.rows / 2;
       row -= gate * a.rows / 2;

@@ -38,9 +38,12 @@ struct Product {
   Divisor cells_across, cells_in_image;
   int cell_width, cell_height, cell_patch_bits, patch_width_bits;
 
-  int items;  // tiles times splits
-  Divisor tiles, minor_tiles;
+  int first_item, items;  // tiles times splits; a slow card takes them in several launches
+  Divisor tiles;
   int rows_are_minor;  // neighbouring blocks share whichever operand is larger
+  // The other operand is cut into panels that stay in L2, and one panel is finished before the next.
+  Divisor panel_tiles, panel_widths[2];  // the last may be narrower
+  int last_panel;
   int splits, split_steps;
   float4* partials;  // with several splits: [split][phase][patch][column / 8][thread]
   int patches;
@@ -65,7 +68,9 @@ struct Work {
 template <int Patches, int Columns>
 DEVICE Work work_at(const Product& p, int item) {
   const auto [split, tile] = divide(item, p.tiles);
-  const auto [major, minor] = divide(tile, p.minor_tiles);
+  const auto [panel, in_panel] = divide(tile, p.panel_tiles);
+  const auto [major, across] = divide(in_panel, p.panel_widths[panel == p.last_panel]);
+  const int minor = panel * p.panel_widths[0].value + across;
   const int row = p.rows_are_minor ? minor : major, column = p.rows_are_minor ? major : minor;
   const int first = split * p.split_steps, phase = column & ((1 << p.phase_bits) - 1);
   return {row * Patches, (column >> p.phase_bits) * Columns, phase, split, first, min(first + p.split_steps, p.steps)};
@@ -120,13 +125,4 @@ DEVICE void load_affine(float (&affine)[16], const Product& p, int n, const Step
 
 DEVICE const half* weights_at(const Product& p, const Work& work, int step) {
   return p.weights + (i64(work.phase * p.steps + step) * p.columns + work.column) * 64;
-}
-
-// By 128 threads. The weights are swizzled already.
-template <int Columns>
-DEVICE void copy_weights(u32 tile, const Product& p, const Work& work, int step, bool wanted) {
-  const half* from = weights_at(p, work, step) + 8 * threadIdx.x;
-  const int columns = wanted ? p.columns - work.column : 0;
-#pragma unroll
-  for (int i = 0; i < Columns; i += 16) copy_async(tile + 16 * threadIdx.x + i * kRowBytes, from + 64 * i, i < columns);
 }

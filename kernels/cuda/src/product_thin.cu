@@ -14,7 +14,10 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
   Work work = {int(blockIdx.x), int(blockIdx.y) * Columns};
 
   await_previous_kernel();
-  for (int step = 0; step < steps; ++step) copy_weights<Columns>(weights + step * kStepBytes, p, work, step, true);
+  for (int step = 0; step < steps; ++step)
+    for (int i = threadIdx.x; i < 8 * Columns; i += 128)
+      copy_async(weights + step * kStepBytes + 16 * i, weights_at(p, work, step) + 8 * i,
+                 work.column + i / 8 < p.columns);
   commit_copies();
   terms.template gather<128>(p, work);
   await_copies<0>();

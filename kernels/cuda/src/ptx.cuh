@@ -1,5 +1,8 @@
 // The PTX of the portable kernels, behind names. Shared memory is addressed by 32-bit offsets.
+//
+// SDCLI_ARCH names the architecture whose paths are taken, which `--arch` may set apart from the one compiled for.
 #pragma once
+#include <ptx_mma.cuh>
 
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) u8 dynamic_shared[];
@@ -19,7 +22,7 @@ DEVICE float half_to_float(u16 h) {
 
 DEVICE u32 pack_halves(float low, float high) {
   u32 pair;
-#if __CUDA_ARCH__ >= 800
+#if SDCLI_ARCH >= 80
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
 #else
   asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
@@ -27,6 +30,14 @@ DEVICE u32 pack_halves(float low, float high) {
       : "f"(low), "f"(high));
 #endif
   return pair;
+}
+
+// a * factor + b in each half of a pair, rounded once.
+DEVICE u32 fma_halves(u32 a, float factor, u32 b) {
+  asm("{ .reg .b16 h; .reg .b32 f; cvt.rn.f16.f32 h, %2; mov.b32 f, {h, h}; fma.rn.f16x2 %0, %1, f, %0; }"
+      : "+r"(b)
+      : "r"(a), "f"(factor));
+  return b;
 }
 
 DEVICE float fast_tanh(float x) {
@@ -52,17 +63,17 @@ DEVICE void sync_threads(int barrier, int threads) {
 }
 
 #ifdef LOG_TIMES
-__device__ u64* time_log;  // a count, then when each kernel's turn came: see benchmarks/calibrate.py
+__device__ u64* time_log;  // a count, then when each kernel's turn came: see tune/timing.py
 #endif
 
 // Dependent launch: a kernel may start before the last one has ended. It must call this before it touches anything
 // but weights, and every kernel must call it, or the order is lost for those that follow.
 DEVICE void await_previous_kernel() {
 #ifdef LOG_TIMES
-  const bool logs = (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0;
+  const bool logs = time_log && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0;
   const u32 entry = logs ? atomicAdd(reinterpret_cast<u32*>(time_log), 1) % LOG_TIMES : 0;
 #endif
-#if __CUDA_ARCH__ >= 900
+#if SDCLI_ARCH >= 90
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
 #ifdef LOG_TIMES
@@ -85,7 +96,7 @@ DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 
 
 // Copies 16 bytes, or writes zeros without reading.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {
-#if __CUDA_ARCH__ >= 800
+#if SDCLI_ARCH >= 80
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
 #else
   shared_at<uint4>(to) = wanted ? *static_cast<const uint4*>(from) : uint4{0, 0, 0, 0};
@@ -93,14 +104,14 @@ DEVICE void copy_async(u32 to, const void* from, bool wanted) {
 }
 
 DEVICE void commit_copies() {
-#if __CUDA_ARCH__ >= 800
+#if SDCLI_ARCH >= 80
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
 template <int Pending>
 DEVICE void await_copies() {
-#if __CUDA_ARCH__ >= 800
+#if SDCLI_ARCH >= 80
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
 }
@@ -118,17 +129,4 @@ DEVICE void load_matrices_transposed(u32 (&r)[4], u32 row) {
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(row)
                : "memory");
-}
-
-// d[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds columns 2t and 2t + 1 of rows g and g + 8.
-DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
-#endif
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

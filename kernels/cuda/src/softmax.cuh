@@ -1,4 +1,7 @@
 // What both attention kernels share: softmax(q k^T scale) v, one tile of keys at a time, so that no score is stored.
+//
+// A head too large for one thread's share of the registers is cut into slabs of channels. Their threads share queries,
+// and add up their parts of each score through shared memory, so that none is computed twice.
 #pragma once
 #include "product.cuh"
 #include "reduce.cuh"
@@ -11,22 +14,20 @@ struct Attention {
   int key_count_stride;
   int causal;
   float scale;  // includes log2(e)
-  int items;
-  Divisor query_tiles, value_tiles, heads;
+  int first_item, items;
+  Divisor query_tiles, heads;
 };
 
-// A large head's values are split over blocks, which each compute all of its scores.
 struct Queries {
-  int n, head, first, first_value, keys;
+  int n, head, first, keys;
 };
 
-template <int Rows, int Values>
+template <int Rows>
 DEVICE Queries queries_at(const Attention& a, int item) {
-  const auto [outer, tile] = divide(item, a.query_tiles);
-  const auto [image_head, value_tile] = divide(outer, a.value_tiles);
+  const auto [image_head, tile] = divide(item, a.query_tiles);
   const auto [n, head] = divide(image_head, a.heads);
   const int keys = a.key_counts ? max(1, min(int(a.key_counts[n * a.key_count_stride]), a.k.width)) : a.k.width;
-  return {n, head, tile * Rows, value_tile * Values, a.causal ? min(keys, tile * Rows + Rows) : keys};
+  return {n, head, tile * Rows, a.causal ? min(keys, tile * Rows + Rows) : keys};
 }
 
 // Lane t of four neighbours gets word t of each, so that it can store 16 bytes at once.
@@ -45,7 +46,7 @@ DEVICE uint4 transposed(u32* words) {
 
 // The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
 // lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
-template <int Keys, int Values>
+template <int Keys, int Values, bool HalfSums = false>
 struct Softmax {
   float scores[Keys / 2];
   float out[Values / 2] = {};
@@ -54,6 +55,28 @@ struct Softmax {
   bool level_rose;
 
   DEVICE float& score_at(int row, int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; }
+
+  // `parts` is shared memory for this thread: a vector for each slab and four scores, `Threads` vectors apart.
+  template <int Threads>
+  DEVICE void offer_scores(u32 parts, int slab) const {
+#pragma unroll
+    for (int i = 0; i < Keys / 2; i += 4)
+      shared_at<float4>(parts + 16 * Threads * (slab * Keys / 8 + i / 4)) = {scores[i], scores[i + 1], scores[i + 2],
+                                                                             scores[i + 3]};
+  }
+
+  // In the same order for every slab, so that all agree on the weights.
+  template <int Threads, int Slabs>
+  DEVICE void join_scores(u32 parts) {
+#pragma unroll
+    for (int i = 0; i < Slabs * Keys / 2; i += 4) {
+      const float4 part = shared_at<float4>(parts + 4 * Threads * i);
+      const float terms[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        scores[i % (Keys / 2) + j] = i < Keys / 2 ? terms[j] : scores[i % (Keys / 2) + j] + terms[j];
+    }
+  }
 
   DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
     if (!a.causal && first_key + Keys <= queries.keys) return;
@@ -77,7 +100,7 @@ struct Softmax {
   // Makes the scores relative to the level. That starts at the first tile's peak, and rises only when a score passes it
   // by far. So most tiles need no peak for each row, and no rescaling.
   DEVICE void settle(float scale, bool is_first) {
-    constexpr float kHeadroom = 8;
+    constexpr float kHeadroom = HalfSums ? 2 : 8;  // in bits: a tile's sum of weighted values must fit its format
     if (is_first) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
     int largest[2] = {};  // positive floats compare as their bits do, which Hopper takes three at a time
 #pragma unroll

@@ -3,7 +3,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcli.kernels.graph import attention
-from tests.kernels.support import assert_within, normal, rounding, run, summing, table
+from tests.kernels.support import assert_within, half_summing, normal, rounding, run, summing, table
 
 
 class Case(NamedTuple):
@@ -16,6 +16,7 @@ class Case(NamedTuple):
     key_counts: tuple | None = None
     deviation: float = 1.5  # of queries and keys
     mean: float = 0.0  # of queries, and minus that of keys
+    tied: bool = False  # the keys are the values
 
 
 ROWS = {
@@ -25,7 +26,9 @@ ROWS = {
     "head-of-64-on-whole-tiles": Case(1, (8, 16), 128, 1, 64),
     "head-of-80-one-past-a-tile": Case(1, (5, 13), 65, 2, 80),
     "head-of-160": Case(1, (3, 6), 70, 2, 160),
+    "head-of-224-has-slabs-that-end-in-half-a-slice": Case(1, (3, 7), 21, 2, 224),
     "head-of-512": Case(2, (3, 7), 69, 1, 512),
+    "keys-that-are-the-values": Case(2, (7, 10), 165, 1, 512, tied=True),
     "one-query-and-one-key": Case(2, (1, 1), 1, 2, 64),
     "causal-as-in-clip": Case(2, (1, 77), 77, 2, 64, causal=True),
     "causal-diagonal-in-later-tiles": Case(1, (1, 150), 150, 1, 16, causal=True),
@@ -40,11 +43,12 @@ LARGE = {
     "sdxl-long-prompt": Case(2, (32, 32), 231, 10, 64, key_counts=(77, 231)),
     "sd1-middle": Case(2, (16, 16), 256, 8, 160),
     "vae": Case(1, (33, 50), 1650, 1, 512),
+    "vae-with-keys-that-are-the-values": Case(1, (96, 97), 650, 1, 512, tied=True),
     "causal-over-many-tiles": Case(1, (1, 1100), 1100, 2, 80, causal=True),
 }
 
 
-def expected(backend, q, k, v, heads, visible=True):
+def expected(backend, q, k, v, heads, visible=True, precision="fp32-sums"):
     """The result in float64, and how far from it each element may be."""
     shape, size = q.shape, q.shape[3] // heads
     q, k, v = (x.reshape(len(x), -1, heads, size).swapaxes(1, 2) for x in (q, k, v))
@@ -57,26 +61,47 @@ def expected(backend, q, k, v, heads, visible=True):
     score_error = summing(size, abs(q) @ abs(k.mT) / np.sqrt(size)).max(3, keepdims=True)
     moved = np.expm1(2 * score_error) * shares * (1 - shares)
     bound = (moved + rounding(backend, shares) * visible + summing(k.shape[2], shares)) @ abs(v)
+    if precision == "fp16":
+        bound += half_summing(64, shares @ abs(v))
     return tuple(x.swapaxes(1, 2).reshape(shape) for x in (want, bound + rounding(backend, want)))
 
 
-@table(ROWS, LARGE)
-def test_attention(backend, case):
+def assert_attends(backend, case, precision):
     channels = case.heads * case.size
     q = normal(0, (case.batch, *case.queries, channels), case.mean, case.deviation)
     k = normal(1, (case.batch, 1, case.keys, channels), -case.mean, case.deviation)
-    v = normal(2, k.shape)
+    q = (q / 64).astype(np.float16).astype(float) * 64 if case.tied else q
+    v = k if case.tied else normal(2, k.shape)
     counts = [np.reshape(case.key_counts, (-1, 1, 1, 1))] if case.key_counts else []
 
     def layer(q, k, v, key_counts=None):
-        return attention(q, k, v, heads=case.heads, causal=case.causal, key_counts=key_counts)
+        v, gain = (k, 64) if case.tied else (v, 1)
+        return attention(q, k, v, heads=case.heads, causal=case.causal, gain=gain, key_counts=key_counts)
 
-    got = run(backend, layer, q, k, v, *counts)
+    got = run(backend, layer, q / 64 if case.tied else q, k, v, *counts, precision=precision)
 
     visible = np.arange(case.keys) < (counts[0] if counts else case.keys)
     if case.causal:
         visible = visible & np.tri(case.keys, dtype=bool)
-    assert_within(got, *expected(backend, q, k, v, case.heads, visible))
+    assert_within(got, *expected(backend, q, k, v, case.heads, visible, precision))
+
+
+@table(ROWS, LARGE)
+def test_attention(backend, case):
+    assert_attends(backend, case, "fp32-sums")
+
+
+@table(ROWS, LARGE)
+def test_two_level_sums(geforce, case):
+    assert_attends(geforce, case, "fp16")
+
+
+def test_two_level_sums_have_room_for_large_values(geforce):
+    """The second tile's scores pass the first one's by 7 bits, so its weights must not be left at 128."""
+    q, k, v = np.ones((1, 1, 2, 16)), np.zeros((1, 1, 128, 16)), np.full((1, 1, 128, 16), 200.0)
+    k[:, :, 64:] = 1.25
+    got = run(geforce, lambda *x: attention(*x, heads=1), q, k, v, precision="fp16")
+    assert_within(got, *expected(geforce, q, k, v, 1, precision="fp16"))
 
 
 def test_queries_keys_and_values_as_views_of_one_tensor(backend):

@@ -5,7 +5,7 @@ import pytest
 
 from sdcli.kernels.graph import Padding, conv2d, group_norm, silu
 from tests.kernels import reference
-from tests.kernels.support import METHODS, assert_within, normal, rounding, run, summing, table, weight
+from tests.kernels.support import METHODS, assert_within, half_summing, normal, rounding, run, summing, table, weight
 
 
 class Case(NamedTuple):
@@ -50,7 +50,7 @@ LARGE = {
 }
 
 
-def assert_convolves(backend, case, method):
+def assert_convolves(backend, case, method, precision="fp32-sums"):
     whole = normal(0, case.shape)
     x = whole[case.view]
     depth = x.shape[3] * np.prod(case.window)
@@ -62,17 +62,26 @@ def assert_convolves(backend, case, method):
         shift = weight(bias) if case.bias else None
         return conv2d(viewed, weight(w), shift, stride=case.stride, padding=Padding(*case.padding))
 
-    got = run(backend, layer, whole, method=method)
+    got = run(backend, layer, whole, method=method, precision=precision)
 
     want = reference.conv2d(x, w, case.stride, case.padding) + bias
     magnitude = reference.conv2d(abs(x), abs(w), case.stride, case.padding) + abs(bias)
-    assert_within(got, want, rounding(backend, want) + summing(depth, magnitude))
+    bound = rounding(backend, want) + summing(depth, magnitude)
+    if precision == "fp16":  # Winograd multiplies each row of the window by the sum of all
+        mixed = np.broadcast_to(abs(w).sum(2, keepdims=True), w.shape)
+        bound += half_summing(depth, reference.conv2d(abs(x), mixed, case.stride, case.padding))
+    assert_within(got, want, bound)
 
 
 @pytest.mark.parametrize("method", METHODS)
 @table(ROWS, LARGE)
 def test_each_method(backend, case, method):
     assert_convolves(backend, case, method)
+
+
+@table(ROWS, LARGE)
+def test_two_level_sums_and_winograd(geforce, case):
+    assert_convolves(geforce, case, "direct", "fp16")
 
 
 @table({name: ROWS[name] for name in ("seams-of-ragged-tiles", "latent-of-four-channels", "stride-on-odd-sides")})

@@ -1,7 +1,7 @@
 import numpy as np
 
 from sdcli.kernels.graph import linear
-from tests.kernels.support import assert_within, normal, rounding, run, summing, table, weight
+from tests.kernels.support import assert_within, half_summing, normal, rounding, run, summing, table, weight
 
 ROWS = {  # input's shape, output channels, view of the input
     "one-row": ((1, 1, 1, 320), 72, None),
@@ -20,17 +20,37 @@ LARGE = {
 }
 
 
-@table(ROWS, LARGE)
-def test_linear(backend, case):
+def assert_multiplies(backend, case, precision):
     shape, channels, view = case
     whole = normal(0, shape)
     x = whole[view] if view else whole
     w, bias = normal(1, (channels, x.shape[3]), deviation=x.shape[3] ** -0.5), normal(2, channels)
 
-    got = run(backend, lambda tensor: linear(tensor[view] if view else tensor, weight(w), weight(bias)), whole)
+    def layer(tensor):
+        return linear(tensor[view] if view else tensor, weight(w), weight(bias))
 
-    want = x @ w.T + bias
-    assert_within(got, want, rounding(backend, want) + summing(x.shape[3], abs(x) @ abs(w.T) + abs(bias)))
+    got = run(backend, layer, whole, precision=precision)
+
+    want, magnitude = x @ w.T + bias, abs(x) @ abs(w.T) + abs(bias)
+    bound = rounding(backend, want) + summing(x.shape[3], magnitude)
+    assert_within(got, want, bound + (precision == "fp16") * half_summing(x.shape[3], magnitude))
+
+
+@table(ROWS, LARGE)
+def test_linear(backend, case):
+    assert_multiplies(backend, case, "fp32-sums")
+
+
+@table(ROWS, LARGE)
+def test_two_level_sums(geforce, case):
+    assert_multiplies(geforce, case, "fp16")
+
+
+def test_two_level_sums_lose_nothing_with_depth(geforce):
+    """Sums kept in float16 throughout would drop the sixteenths once they pass 128."""
+    x, w = np.ones((1, 1, 3, 4096)), np.ones((8, 4096))
+    w[:, ::16] = 2**-4 + 1
+    assert_within(run(geforce, lambda tensor: linear(tensor, weight(w)), x, precision="fp16"), x @ w.T, 0)
 
 
 def test_partial_sums_may_pass_the_range_of_float16(backend):

@@ -1,24 +1,27 @@
 """Every kernel that the planner can choose, whether or not a small case would make it do so."""
 
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
-from sdcli.kernels.cuda.plan import attention, choose
-from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS
+from sdcli.kernels.cuda.plan import attention, choose, fuse, lower
+from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS, Card, tensor_rates
 from sdcli.kernels.cuda.plan.fit import JobPlan
-from sdcli.kernels.cuda.plan.nodes import Product
 from sdcli.kernels.cuda.plan.stage import FusedGraph
-from sdcli.kernels.cuda.plan.tiling import Choice, Problem
+from sdcli.kernels.cuda.plan.tiling import Choice
 from sdcli.kernels.devices import offline_planner
+from sdcli.models.load import load_model
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
+from tests.kernels.support import weight
 
 
-def check(backend, graph, pick):
+def check(backend, graph, pick, precision="fp16"):
     """`pick` gives a problem's choice, or None to leave it to the planner."""
-    fused = FusedGraph(backend.card, "test", graph, "auto")
-    problems = {out: Problem.of(node, out) for out, node in fused.nodes.items() if isinstance(node, Product)}
-    choices = {out: pick(p) or choose.options(backend.card, p, "auto")[0].choice for out, p in problems.items()}
+    fused = FusedGraph(backend.card, "test", graph, "auto", precision)
+    choices = {out: pick(p) or fused.fastest.choices[out] for out, p in fused.problems.items()}
     plan = JobPlan({"test": fused.plan(choices)}, {"test": 0})
     assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
 
@@ -39,19 +42,69 @@ def linears():
     return ops.Graph({"out": ops.geglu(blocks.linear(blocks.layer_norm(h), 192))})
 
 
-@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize(("splits", "precision"), [(1, "fp16"), (2, "fp16"), (1, "fp32-sums")])
 @pytest.mark.parametrize("tile", choose.PORTABLE_TILES + choose.HOPPER_TILES, ids=lambda t: "-".join(map(str, t)))
-def test_tile(cuda, tile, splits):
+def test_tile(cuda, tile, splits, precision):
     if (tile.kernel == "hopper") != cuda.card.is_hopper:
         pytest.skip("another card's tile")
+    if precision == "fp32-sums" and (tile.is_winograd or not cuda.card.gains_by_half_sums):
+        pytest.skip("no other kernel")
+    if precision == "fp32-sums" and "emulated" in cuda.name and tile.columns != 64:
+        pytest.skip("each variant is slow to build, and one width shows the other sums")
 
     def for_convolutions(problem):
-        if not problem.is_linear:
+        if not problem.is_linear and (cuda.card.is_hopper or choose.can_run(cuda.card, problem, tile)):
             return Choice("direct" if tile.haloed else "implicit", tile, splits, tile.haloed and problem.normalizes)
 
-    check(cuda, convolutions(), for_convolutions)
+    check(cuda, convolutions(), for_convolutions, precision)
     if not tile.haloed:
-        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits))
+        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits), precision)
+
+
+@pytest.mark.parametrize("method", ["direct", "implicit"])
+@pytest.mark.parametrize("circular", [False, True])
+def test_a_last_convolution_with_stacked_rows(cuda, method, circular, monkeypatch):
+    monkeypatch.setattr(fuse, "STACKED_ELEMENTS", 0)
+    blocks, x = Blocks(), ops.placeholder("x", (2, 15, 19, 72))
+    h = ops.silu(blocks.group_norm(x))
+    taps = weight(blocks.rng.normal(0, 0.04, (3, 72, 3, 3)))
+    out = ops.conv2d(ops.wrap(h, 1) if circular else h, taps, blocks.vector(3), padding=0 if circular else 1)
+    graph = ops.Graph({"out": out})
+    plan = cuda.plan({"test": Stage(graph, method)})
+    assert any("stacked rows" in layer.detail for layer in plan.layers)
+    assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
+
+
+def test_long_launches_go_in_pieces(cuda, monkeypatch):
+    graph = Blocks().unet(20, 24)
+    whole = FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest
+    monkeypatch.setattr(lower, "LONGEST_LAUNCH_MS", 0.002)
+    pieces = FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest
+    assert len(pieces.launches) > len(whole.launches) or cuda.card.is_hopper
+    want, got = (results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph)) for plan in (whole, pieces))
+    assert (got["out"] == want["out"]).all()
+
+
+def test_no_launch_nears_the_watchdog_without_tensor_cores():
+    name = "NVIDIA GeForce GTX 1650"
+    card = Card(name, 75, 14, 1665, *tensor_rates(name, 75), 128e3, 2**20)
+    plan = FusedGraph(card, "test", load_model("seeded:sd1").decoder_graph(2048, 2048), "auto", "fp16").fastest
+    launches = Counter(id(launch.layer) for launch in plan.launches)
+    assert max(layer.estimate_ms for layer in plan.layers) > 2000
+    assert max(layer.estimate_ms / launches[id(layer)] for layer in plan.layers) < 500
+
+
+def test_panels_cover_every_tile_once(cuda):
+    """With no L2 to speak of, seven tiles go in panels of two, the last of which is narrower."""
+    blocks, x = Blocks(), ops.placeholder("x", (1, 1, 1100, 8))
+    graph = ops.Graph({"out": blocks.linear(x, 7 * 32)})
+    fused = FusedGraph(replace(cuda.card, l2_bytes=0, multiprocessors=2), "test", graph, "auto", "fp16")
+    tile = (choose.HOPPER_TILES if cuda.card.is_hopper else choose.PORTABLE_TILES)[0]
+    plan = fused.plan({out: Choice("gemm", tile) for out in fused.problems})
+    assert [2, 1] in [launch.fields.get("panel_widths") for launch in plan.launches]
+    assert_equals_unfused(
+        results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph)), graph, inputs_of(graph)
+    )
 
 
 def test_thin_tile(cuda):

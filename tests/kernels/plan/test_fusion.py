@@ -13,8 +13,9 @@ FUSIONS = fuse.fusions_for("auto")
 @pytest.mark.parametrize("count", range(len(FUSIONS) + 1), ids=["none", *(p.__name__ for p in FUSIONS)])
 def test_each_pass_does_something_and_keeps_the_result(cuda, count, monkeypatch):
     graph = Blocks().unet()
+    monkeypatch.setattr(fuse, "STACKED_ELEMENTS", 0)
     monkeypatch.setattr(stage, "fusions_for", lambda method: FUSIONS[:count])
-    plan = JobPlan({"test": stage.FusedGraph(cuda.card, "test", graph, "auto").fastest}, {"test": 0})
+    plan = JobPlan({"test": stage.FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest}, {"test": 0})
 
     assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
     assert count == 0 or len(fuse.fuse(graph, FUSIONS[:count])) != len(fuse.fuse(graph, FUSIONS[: count - 1]))

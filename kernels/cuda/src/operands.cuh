@@ -1,0 +1,143 @@
+// How the portable product's operands get from global to shared memory, by the 128 threads of a block.
+//
+// Turing cannot copy asynchronously. There, what is fetched waits in registers until its place is free.
+#pragma once
+#include "product.cuh"
+
+// A thread's share of a gathered patch: four pixels in a row. They are among those that its own warp multiplies, so
+// the warp can refill them without a barrier.
+template <bool Async>
+struct Line {
+  const half* from;
+  int onward;
+  int left;    // channels
+  u32 inside;  // a bit for each pixel
+  uint4 held[Async ? 1 : 4];
+
+  static DEVICE int first_row() { return threadIdx.x / 8 * 4; }
+
+  DEVICE void aim(const Product& p, const Pixel& corner, const Step& step) {
+    const View& source = p.sources[step.source];
+    const int y = corner.y + step.dy, x = corner.x + step.dx, channel = step.channel + threadIdx.x % 8 * 8;
+    from = at(source, corner.n, y, x) + channel;
+    onward = p.stride * source.pixel_stride;
+    left = corner.n < source.batch ? source.channels - channel : 0;
+    inside = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) inside |= contains(source, y, x + i * p.stride) << i;
+  }
+
+  // Also moves on to the next chunk, which is all that a linear layer needs.
+  DEVICE void fetch(u32 tile, bool wanted) {
+    const u32 read = wanted & (left > 0) ? inside : 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if constexpr (Async)
+        copy_async(swizzled(tile, first_row() + i, threadIdx.x % 8), from + i * onward, read >> i & 1);
+      else
+        held[i] = load8_if(read >> i & 1, from + i * onward);
+    from += 64, left -= 64;
+  }
+
+  DEVICE void store(u32 tile) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) shared_at<uint4>(swizzled(tile, first_row() + i, threadIdx.x % 8)) = held[i];
+  }
+};
+
+// A cell's input with its border.
+struct Halo {
+  Pixel corner;
+  int width, pixels;
+  u32 reciprocal;  // of the width, times 2^16: exact for the few hundred pixels of a tile
+
+  // Reads this thread's vectors of the tile, four at a time, and passes them on with where they lie in the tile and
+  // whether they exist in the source.
+  template <typename Read, typename Write>
+  DEVICE void each(u32 tile, const View& source, int first_channel, Read read, Write write) const {
+    const int channel = first_channel + threadIdx.x % 8 * 8;
+    const half* origin = at(source, corner.n, corner.y, corner.x) + channel;
+    u32 address = swizzled(tile, threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll 1
+    for (int first = threadIdx.x / 8; first < pixels; first += 64, address += 64 * kRowBytes) {
+      decltype(read(address, origin, true)) values[4];
+      bool inside[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int pixel = first + 16 * i, y = pixel * reciprocal >> 16, x = pixel - y * width;
+        inside[i] = (pixel < pixels) & contains(source, corner.y + y, corner.x + x) & (channel < source.channels);
+        const half* from = origin + (y * source.row_stride + x * source.pixel_stride);
+        values[i] = read(address + 16 * i * kRowBytes, from, inside[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (first + 16 * i < pixels) write(address + 16 * i * kRowBytes, values[i], inside[i]);
+    }
+  }
+
+  template <bool Async>
+  DEVICE void copy(u32 tile, const Product& p, const Step& step) const {
+    const auto walk = [&](auto read, auto write) { each(tile, p.sources[step.source], step.channel, read, write); };
+    if constexpr (Async)
+      walk([](u32, const half* from, bool) { return from; }, copy_async);
+    else
+      walk([](u32, const half* from, bool inside) { return load8_if(inside, from); },
+           [](u32 to, uint4 v, bool) { shared_at<uint4>(to) = v; });
+  }
+
+  // Each thread takes what it copied itself, so no barrier comes between. Padding stays zero.
+  DEVICE void normalize(u32 tile, const Product& p, const Step& step, const float (&affine)[16]) const {
+    each(
+        tile, p.sources[step.source], step.channel,
+        [&](u32 from, const half*, bool inside) {
+          return normalize_silu(inside ? shared_at<uint4>(from) : uint4{}, affine);
+        },
+        [](u32 to, uint4 v, bool inside) {
+          if (inside) shared_at<uint4>(to) = v;
+        });
+  }
+};
+
+// A ring of stages of weights, each `Taps` runs of `Columns`, swizzled already. Turing's has one slot.
+template <int Columns, int Taps, int Slots>
+struct WeightRing {
+  static constexpr int kRuns = Columns / 16, kTapBytes = Columns * kRowBytes, kSlotBytes = Taps * kTapBytes;
+  static constexpr int kBytes = Slots * kSlotBytes, kAhead = Slots > 1 ? Slots - 1 : 1;
+
+  u32 base;
+  int filled = 0, used = 0;  // offsets of the next slots
+  uint4 held[Slots == 1 ? Taps * kRuns : 1];
+
+  static DEVICE int advance(int& offset) {
+    const int old = offset;
+    offset = old == kBytes - kSlotBytes ? 0 : old + kSlotBytes;
+    return old;
+  }
+
+  // `from` is this thread's vector of the first column, and `columns` exist from there on. Later taps are `onward`.
+  DEVICE void fetch(const half* from, int columns, const int (&onward)[Taps], bool all_taps) {
+    const u32 to = base + (Slots > 1 ? advance(filled) : 0) + 16 * threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < Taps * kRuns; ++i) {
+      const int tap = i / kRuns, column = i % kRuns * 16;
+      const half* vector = from + onward[tap] + 64 * column;
+      const bool wanted = ((Columns % 32 ? column : column & ~31) < columns) & (tap == 0 || all_taps);
+      if constexpr (Slots == 1)
+        held[i] = load8_if(wanted, vector);
+      else
+        copy_async(to + 16 * i * kRowBytes, vector, wanted);
+    }
+  }
+
+  // The oldest stage. It is whole after a barrier.
+  DEVICE u32 take() {
+    if constexpr (Slots > 1) {
+      await_copies<Slots - 2>();
+      return base + advance(used);
+    } else {
+#pragma unroll
+      for (int i = 0; i < Taps * kRuns; ++i) shared_at<uint4>(base + 16 * threadIdx.x + 16 * i * kRowBytes) = held[i];
+      return base;
+    }
+  }
+};
