@@ -1,0 +1,1 @@
+"""Measuring a card, and fitting the planner's costs to it."""
