@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
-from sdcli.pictures.parameters import CONTROL_CODES
+from sdcli.pictures.infotext import CONTROL_CODES
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -1,19 +1,17 @@
 """`sdcli txt2img` and `sdcli img2img`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from os.path import expanduser
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
 from sdcli.commands.common import describe, open_engine
-from sdcli.commands.console import PicturesBar, notice, print_json, summary
+from sdcli.commands.console import PicturesBar, print_json, summary
+from sdcli.commands.earlier import Earlier
 from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped
-from sdcli.errors import FileError, RequestError
-from sdcli.pictures.record import Record
-from sdcli.request import Request, request_from
+from sdcli.errors import RequestError
+from sdcli.request import Request
 from sdcli.settings.hires import HiresSettings
 from sdcli.settings.output import OutputSettings
 from sdcli.settings.repaint import RepaintSettings
@@ -24,7 +22,12 @@ if TYPE_CHECKING:
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
 Img2imgOptions = Annotated[Given, offer(Request, without=[HiresSettings])]
 OutputOptions = Annotated[Given, offer(OutputSettings)]
-From = Annotated[Path | None, panel("Input")("Take this picture's settings. Other options override them.", "--from")]
+From = Annotated[
+    Path | None,
+    panel("Input")(
+        "Take the settings of this picture or text; - is standard input. Other options override them.", "--from"
+    ),
+]
 
 
 @spread
@@ -49,15 +52,16 @@ def _generate(options: Given, loading: Given, output: OutputSettings, source: Pa
     from sdcli.commands.outputs import Outputs
 
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
-    earlier = Record({}) if source is None else _read_settings(Path(expanduser(source)), repaints="init_img" in options)
-    request = request_from(options, earlier.settings)
+    earlier = Earlier.read(source, options)
+    request = earlier.request(options)
     outputs = Outputs(output, request)
 
     report = Report()
     with report.timing("load"):
-        engine = open_engine({**earlier.model_options, **loading})
+        engine = open_engine({**earlier.record.model_options, **loading})
+        request = earlier.checked(engine, request, options)
     with PicturesBar(request.batch_count, hires=request.hires) as bar:
-        files = outputs.write(_draw(engine, request, report, bar, earlier))
+        files = outputs.write(_draw(engine, request, report, bar))
     report.timings["total_s"] = perf_counter() - started
     if output.json:
         print_json(files | {"conv_method": request.conv_method} | vars(report))
@@ -65,27 +69,7 @@ def _generate(options: Given, loading: Given, output: OutputSettings, source: Pa
         summary(describe(report))
 
 
-def _draw(
-    engine: "Engine", request: Request, report: "Report", bar: PicturesBar, earlier: Record
-) -> Iterator["Picture"]:
-    for index, picture in enumerate(engine.stream(request, report, bar)):
+def _draw(engine: "Engine", request: Request, report: "Report", bar: PicturesBar) -> Iterator["Picture"]:
+    for picture in engine.stream(request, report, bar):
         bar.finish_one()
         yield picture
-        if index == 0 and earlier.sources:
-            for difference in earlier.differences(picture.record()):
-                notice(difference)
-
-
-def _read_settings(source: Path, *, repaints: bool) -> Record:
-    from sdcli.pictures.formats import read_record
-
-    if (found := read_record(source)) is None:
-        raise FileError(f"{source} holds no settings from sdcli or webui. Editors and websites often strip them.")
-    record, unhonoured = found
-    if unhonoured:
-        notice(f"sdcli cannot honour these settings of {source}: {'; '.join(unhonoured[:40])}.")
-    if "strength" in record.settings and not repaints:
-        notice(f"{source} was repainted from another picture. To repeat it, use img2img with --from and -i.")
-    if repaints and "strength" not in record.settings:  # its size and second pass were those of txt2img
-        return replace(record, settings={**record.settings, "width": None, "height": None, "hires": False})
-    return record

@@ -33,16 +33,22 @@ def inspect(
 
 
 def _show_picture(path: Path, json: bool) -> None:
-    from sdcli.pictures.formats import read_record, read_texts
+    from sdcli.pictures.metadata import read_metadata
     from sdcli.pictures.reading import opened
 
     with opened(path) as image:
         facts = {"kind": "picture", "format": image.format, "width": image.width, "height": image.height}
-    text = read_texts(path)[0]
+    metadata = read_metadata(path)
+    text, found = metadata.parameters, metadata.record()
     if not json:
-        result("{format} picture, {width}x{height}".format_map(facts) + "\n" + (text or "It holds no settings."))
+        unread = f"It holds {metadata.other_format}, which sdcli does not read." if metadata.other_format else ""
+        lines = [text] if found else [unread, text]
+        result(
+            "{format} picture, {width}x{height}\n".format_map(facts)
+            + ("\n".join(lines).strip() or "It holds no settings.")
+        )
         return
-    record, unhonoured = read_record(path) or (Record({}), [])
+    record, unhonoured = found or (Record({}), [])
     sources = [source._asdict() for source in record.sources]
     print_json(facts | {"parameters": text, "settings": record.settings, "sources": sources, "unhonoured": unhonoured})
 

@@ -1,4 +1,4 @@
-"""PNG, JPEG and WebP, with metadata where webui and Civitai look for it."""
+"""Writing PNG, JPEG and WebP, with metadata where webui and Civitai look for it."""
 
 import io
 import json
@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, TiffTags
 
-from sdcli.errors import FileError, RequestError
+from sdcli.errors import RequestError
 from sdcli.pictures import parameters
-from sdcli.pictures.reading import opened
+from sdcli.pictures.metadata import OURS, UNICODE, read_metadata
 from sdcli.pictures.record import Record
 from sdcli.request import Request
 
@@ -22,12 +22,10 @@ _ENCODERS: Mapping[str, Mapping[str, Any]] = {
     ".webp": {"format": "WEBP", "quality": 95},
 }
 _JPEG_ROOM = 56_000  # bytes for prompts in its 64 KiB of EXIF
-_UNICODE, _OURS = b"UNICODE\0", b"sdcli\0"
-_MAX_TEXT = 1 << 20
 
 
 def check_format(extension: str, request: Request, metadata: bool) -> None:
-    """Fails now as `encode` would after sampling."""
+    """Raises the errors of `encode`, so that they can come before sampling."""
     if extension.lower() not in _ENCODERS:
         raise RequestError(f"Cannot write {extension} files. Use .png, .jpg or .webp, or end a folder's name with /.")
     prompts = request.prompt + request.negative_prompt
@@ -43,36 +41,28 @@ def encode(image: Image.Image, extension: str, record: Record | None) -> bytes:
         options["pnginfo"].add_text("parameters", parameters.write(record))
         options["pnginfo"].add_text("sdcli", record.to_json())
     elif record is not None:
-        import piexif  # Pillow would give the comment a field type that webui cannot read
-
-        comment, note = _UNICODE + parameters.write(record).encode("utf-16-be"), _OURS + record.to_json().encode()
-        options["exif"] = piexif.dump({"Exif": {ExifTags.Base.UserComment: comment, ExifTags.Base.MakerNote: note}})
+        comment, note = UNICODE + parameters.write(record).encode("utf-16-be"), OURS + record.to_json().encode()
+        options["exif"] = _exif({ExifTags.Base.UserComment: comment, ExifTags.Base.MakerNote: note})
     file = io.BytesIO()
     image.save(file, **options)
     return file.getvalue()
 
 
+def _exif(tags: Mapping[int, bytes]) -> bytes:
+    """Image.Exif would store these with the type BYTE, and webui reads only UNDEFINED."""
+    inner, outer = (TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM") for _ in range(2))
+    for tag, value in tags.items():
+        inner.tagtype[tag] = TiffTags.UNDEFINED
+        inner[tag] = value
+    header, inner_at = b"MM\0*\0\0\0\x08", 26  # after the header and a directory of one entry
+    outer[ExifTags.IFD.Exif] = inner_at
+    return b"Exif\0\0" + header + outer.tobytes(len(header)) + inner.tobytes(inner_at)
+
+
 def read_texts(path: Path) -> tuple[str, str]:
     """A picture's `parameters` text and its JSON record. Either may be empty."""
-    with opened(path) as image:
-        if isinstance(image, PngImagePlugin.PngImageFile):
-            texts = image.text.get("parameters", ""), image.text.get("sdcli", "")
-        else:
-            tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
-            comment, note = (tags.get(tag) for tag in (ExifTags.Base.UserComment, ExifTags.Base.MakerNote))
-            texts = _after(_UNICODE, comment, "utf-16-be") or _after(b"ASCII\0\0\0", comment), _after(_OURS, note)
-    if max(map(len, texts)) > _MAX_TEXT:
-        raise FileError(f"{path} holds over 1 MiB of settings, which is past the limit.")
-    return texts
-
-
-def _after(prefix: bytes, value: object, encoding: str = "utf-8") -> str:
-    if isinstance(value, bytes) and value.startswith(prefix):
-        return value.removeprefix(prefix).decode(encoding, "replace")
-    return ""
+    return read_metadata(path)[:2]
 
 
 def read_record(path: Path) -> tuple[Record, list[str]] | None:
-    """How a picture was made, and its settings that sdcli cannot honour."""
-    text, ours = read_texts(path)
-    return Record.from_json(ours) if ours else parameters.read(text)
+    return read_metadata(path).record()

@@ -30,7 +30,7 @@ def is_picture(path: Path) -> bool:
 @contextmanager
 def opened(source: InputPicture | io.BytesIO) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
-    path = "standard input" if isinstance(source, io.BytesIO) else _name(source)
+    path = "standard input" if isinstance(source, io.BytesIO) else name_of(source)
     too_large = FileError(
         f"The picture {path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first."
     )
@@ -66,7 +66,7 @@ def read_mask(source: InputPicture, size: tuple[int, int], mode: MaskMode | None
     """255 where to repaint and 0 elsewhere."""
     with opened(source) as image:
         rgba = _upright_rgba(image)
-    alpha, name = rgba.getchannel("A"), _name(source)
+    alpha, name = rgba.getchannel("A"), name_of(source)
     is_solid = not any(alpha.histogram()[:_OPAQUE])
     if mode is None and not is_solid and not _is_strokes(rgba):
         raise RequestError(
@@ -101,7 +101,7 @@ def _flattened(rgba: Image.Image, background: str) -> Image.Image:
     return flat
 
 
-def _name(source: InputPicture) -> str:
+def name_of(source: InputPicture) -> str:
     return str(source) if isinstance(source, Path) else "that was passed"
 
 

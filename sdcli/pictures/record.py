@@ -1,16 +1,20 @@
-"""How a picture was made, in full: webui's text cannot hold every prompt or setting."""
+"""How a picture was made, in full: webui's text cannot hold every prompt or setting.
+
+Version 2 adds `chose_schedule`, and has settings that 0.1.0 would call damaged.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sdcli.errors import FileError, RequestError
 from sdcli.request import SETTINGS
 from sdcli.settings.declare import Setting, settings_of
 from sdcli.settings.load import LoadSettings
 
-VERSION = 1
+VERSION = 2
+Origin = Literal["sdcli", "sdcli 0.1.0", "webui", "stable-diffusion.cpp"]  # "webui" includes the tools that copy it
 
 
 class Source(NamedTuple):
@@ -20,17 +24,28 @@ class Source(NamedTuple):
     name: str
     hash: str  # empty for a seeded model
 
+    def is_same_file(self, other: "Source") -> bool:
+        """Tools cut one SHA-256 at 10 or 12 digits. The 8 digits of early webuis are of another hash."""
+        if min(len(self.hash), len(other.hash)) >= 10:
+            return self.hash[:10] == other.hash[:10]
+        return self.name.casefold() == other.name.casefold()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.hash or 'no hash'})".strip()
+
 
 @dataclass(frozen=True)
 class Record:
     settings: Mapping[str, Any]  # fields of a Request, without its files. `strength` marks a repainted picture
     sources: tuple[Source, ...] = ()
     model_options: Mapping[str, str] = field(default_factory=dict)
+    chose_schedule: bool | None = field(default=None, compare=False)  # False if it was a default; None if not known
+    origin: Origin = field(default="sdcli", compare=False)
 
     def to_json(self) -> str:
         sources = [source._asdict() for source in self.sources]
         whole = {"version": VERSION, "settings": self.settings, "sources": sources, "model": self.model_options}
-        return json.dumps(whole, ensure_ascii=False)
+        return json.dumps(whole | {"chose_schedule": self.chose_schedule}, ensure_ascii=False)
 
     @classmethod
     def from_json(cls, text: str) -> tuple[Self, list[str]]:
@@ -45,16 +60,8 @@ class Record:
             options = dict(_honoured(whole["model"], settings_of(LoadSettings), unhonoured))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise FileError(f"The picture's record of its settings is damaged: {error}") from error
-        return cls(settings, sources, options), unhonoured
-
-    def differences(self, later: "Record") -> Iterator[str]:
-        """A sentence for each of this picture's files that the later picture was not made with."""
-        for role, name, digest in self.sources:
-            rivals = [source for source in later.sources if source.role == role]
-            # Tools cut the same SHA-256 at 10 or 12 digits.
-            if not any(other.hash[:10] == digest[:10] if digest else other.name == name for other in rivals):
-                used = ", ".join(f"{other.name} ({other.hash or 'no hash'})" for other in rivals) or "none"
-                yield f"The {role} differs: that picture used {name} ({digest or 'no hash'}), and this run {used}."
+        origin: Origin = "sdcli 0.1.0" if whole["version"] == 1 else "sdcli"
+        return cls(settings, sources, options, whole.get("chose_schedule"), origin), unhonoured
 
 
 def _honoured(values: Mapping[str, Any], known: Mapping[str, Setting], others: list[str]) -> Iterator[tuple[str, Any]]:

@@ -10,6 +10,7 @@ from sdcli.kernels.backend import Plan, Progress
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
+from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
@@ -87,8 +88,10 @@ class Engine:
         def draw(job: Job, single: Request, seed: int) -> Picture:
             with _unchanged(used):
                 runner = job.load(self.device, report, emit)
-                sources = [each.hashed() for each in used]  # starts now that the files are in the page cache
-                return Picture(job.run(runner, seed), seed, single, sources, self._model_options)
+                sources = [each.source() for each in used]  # starts now that the files are in the page cache
+                return Picture(
+                    job.run(runner, seed), seed, single, sources, self._model_options, bool(request.scheduler)
+                )
 
         for index in range(request.batch_count):
             seed, single = (settled.seed + index) % SEEDS, settled.request.single(index)
@@ -108,6 +111,13 @@ class Engine:
     def settle(self, request: Request) -> Request:
         """The request with this model's defaults written out, and a seed drawn if it has none."""
         return settle(request, self.model, self._reader, self._notify).request
+
+    def record(self, request: Request, *, hashes: bool = True) -> Record:
+        """What the first picture would hold, without drawing it. Waits for the hashes of files that are new."""
+        loras = self._loras_of(request)
+        settled = settle(request, self._with_loras(loras), self._reader, lambda notice_of_the_run: None)
+        sources = [each.source(hashed=hashes) for each in self._used_files(settled, loras)]
+        return Record(settled.request.recorded(), tuple(each.awaited() for each in sources), self._model_options)
 
     def job(self, request: Request) -> Job:
         return self._job(settle(request, self._with_loras(self._loras_of(request)), self._reader, self._notify))

@@ -21,15 +21,18 @@ class PendingSource(NamedTuple):
     name: str
     hash: Future[str] | None
 
+    def awaited(self) -> Source:
+        return Source(self.role, self.name, self.hash.result() if self.hash else "")
+
 
 class UsedFile(NamedTuple):
     role: str
     files: Sequence[WeightsFile]  # several for a folder, and none for a seeded model
     name: str | None = None
 
-    def hashed(self) -> PendingSource:
-        """It does not keep the file open, as a picture that held this object would."""
-        digest = self.files[0].short_hash(lora=self.role == "lora") if self.files else None
+    def source(self, *, hashed: bool = True) -> PendingSource:
+        """Starts the hash. A picture holds the result, since holding this object would keep the file open."""
+        digest = self.files[0].short_hash(lora=self.role == "lora") if self.files and hashed else None
         return PendingSource(self.role, name_as_text(self.name or self.files[0].path.stem), digest)
 
 
@@ -40,11 +43,12 @@ class Picture:
     request: Request  # makes this picture alone, with every default written out
     _sources: Sequence[PendingSource] = field(repr=False)
     _model_options: Mapping[str, str] = field(repr=False)
+    _chose_schedule: bool | None = field(default=None, repr=False)
 
     def record(self) -> Record:
         """Waits for the hashes of files that are new to sdcli."""
-        sources = tuple(Source(role, name, digest.result() if digest else "") for role, name, digest in self._sources)
-        return Record(self.request.recorded(), sources, self._model_options)
+        sources = tuple(source.awaited() for source in self._sources)
+        return Record(self.request.recorded(), sources, self._model_options, self._chose_schedule)
 
     def encode(self, extension: str = ".png", *, metadata: bool = True) -> bytes:
         """The bytes of a .png, .jpg or .webp file."""

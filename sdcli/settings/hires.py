@@ -30,4 +30,6 @@ class HiresSettings(Group):
     hires_steps: Annotated[
         int | None, _Hires("Default, or 0: as many as --steps.", range=(1, 1000), unset=0, webui=Webui("Hires steps"))
     ] = None
-    hires_denoising_strength: Annotated[float, _Hires("How much the second pass may change.", range=(0.01, 1))] = 0.7
+    hires_denoising_strength: Annotated[
+        float, _Hires("How much the second pass may change.", range=(0.01, 1), webui=Webui("Denoising strength"))
+    ] = 0.7

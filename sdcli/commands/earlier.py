@@ -1,0 +1,153 @@
+"""`--from`: an earlier picture's settings as defaults, and what must hold before it is made again."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from os.path import expanduser
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from sdcli.commands.console import notice
+from sdcli.commands.pipes import PIPE
+from sdcli.errors import FileError, RequestError
+from sdcli.files import failing_as
+from sdcli.pictures.record import Record, Source
+from sdcli.request import SETTINGS, Request, checked, request_from
+from sdcli.sampling.names import usual_scheduler
+
+if TYPE_CHECKING:
+    from sdcli import Engine
+    from sdcli.pictures.metadata import Metadata
+
+_MAX_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Earlier:
+    record: Record
+    label: str = ""  # empty without --from
+
+    @classmethod
+    def read(cls, source: Path | None, asked: Mapping[str, Any]) -> Self:
+        if source is None:
+            return cls(Record({}))
+        label = "Standard input" if str(source) == PIPE else str(source)
+        metadata = _metadata(source, label)
+        if (found := metadata.record()) is None:
+            if metadata.other_format:
+                raise FileError(f"{label} holds {metadata.other_format}, which sdcli does not read.")
+            raise FileError(f"{label} holds no settings from sdcli or webui. Editors and websites often strip them.")
+        record, unhonoured = found
+        if unhonoured:
+            notice(f"sdcli cannot honour these settings of {label}: {'; '.join(unhonoured[:40])}.")
+        earlier = cls(record, label)
+        return cls(replace(record, settings=earlier._for_command(asked) | earlier._prompts(asked)), label)
+
+    def request(self, asked: Mapping[str, Any]) -> Request:
+        """The picture's settings under those that were asked for. Another sampler brings its own default schedule."""
+        settings = dict(self.record.settings)
+        sampler = settings.get("sampler")
+        if not self._chose_schedule and checked("sampler", asked.get("sampler", sampler)) != sampler:
+            settings.pop("scheduler", None)
+        return request_from(asked, settings)
+
+    def checked(self, engine: "Engine", request: Request, asked: Mapping[str, Any]) -> Request:
+        """Compares the files with the picture's, and reads its settings as they apply to this model."""
+        if not self.label:
+            return request
+        if self.record.origin == "webui" and engine.model.family.name != "sd1" and "clip_skip" not in asked:
+            request = replace(request, clip_skip=None)  # webui writes it for every family, and applies it to one
+        by_default = replace(request, scheduler=None)
+        later = engine.record(by_default, hashes=any(source.hash for source in self.record.sources))
+        if not self._chose_schedule and "scheduler" not in asked and later.settings["scheduler"] == request.scheduler:
+            request = by_default  # so that the new picture does not call it chosen either
+        for source in self.record.sources:
+            self._compare(source, later, asked)
+        return request
+
+    @property
+    def _chose_schedule(self) -> bool:
+        """Where the record does not say, a schedule counts as chosen unless it is the sampler's default."""
+        settings, chose = self.record.settings, self.record.chose_schedule
+        usual = usual_scheduler(settings["sampler"].split()[0], zero_snr=False) if settings.get("sampler") else None
+        return settings.get("scheduler") != usual if chose is None else chose
+
+    def _for_command(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """A record names no input picture, but has the settings that need one."""
+        settings = dict(self.record.settings)
+        needed = {SETTINGS[name].needs for name in settings}
+        absent = [name for name, each in SETTINGS.items() if name in needed and each.names and name not in asked]
+        if "init_img" in absent:
+            notice(f"{self.label} was repainted from another picture. To repeat it, use img2img with --from and -i.")
+            return {name: value for name, value in settings.items() if SETTINGS[name].title != "Input"}
+        if absent:
+            flag = SETTINGS[absent[0]].flag
+            raise RequestError(f"{self.label} was made with {flag}, a picture that it does not hold. Give it too.")
+        if "init_img" in asked and "strength" not in settings:  # its size and second pass were those of txt2img
+            settings |= {"width": None, "height": None, "hires": False}
+        return settings
+
+    def _prompts(self, asked: Mapping[str, Any]) -> dict[str, str]:
+        from sdcli.models.tokenizer import is_changed_by_cleaning
+
+        prompts = {name: self.record.settings.get(name, "") for name in ("prompt", "negative_prompt")}
+        kept = {name: text for name, text in prompts.items() if name not in asked}
+        if self.record.origin == "sdcli 0.1.0":
+            for name, text in kept.items():
+                if is_changed_by_cleaning(text):
+                    notice(
+                        f"The {name.replace('_', ' ')} of {self.label} now reads differently: sdcli 0.1.0 took its "
+                        "curly quotes, full-width marks or HTML entities as other tokens."
+                    )
+        # A space unmakes a tag, and leaves its tokens as they are.
+        as_text, tags = re.subn("(?i)<(?=(lora|lyco|hypernet):)", "< ", kept.get("negative_prompt", ""))
+        if tags:
+            notice("As in webui, the LoRA in the negative prompt is not applied, and its tag is read as text.")
+            kept["negative_prompt"] = as_text
+        return kept
+
+    def _compare(self, source: Source, later: Record, asked: Mapping[str, Any]) -> None:
+        rivals = [other for other in later.sources if other.role == source.role]
+        if any(map(source.is_same_file, rivals)):
+            return
+        if source.name.casefold() not in (other.name.casefold() for other in rivals):
+            if source.role == "embedding" and any(_has_word(text, source.name) for text in _encoded(later.settings)):
+                raise FileError(
+                    f"{self.label} was made with the embedding {source}, which is not here. "
+                    "Give its folder with --embd-dir, or prompts without it."
+                )
+            has_too_few = len(rivals) < sum(other.role == "lora" for other in self.record.sources)
+            if source.role == "lora" and has_too_few and "prompt" not in asked:
+                raise FileError(
+                    f"{self.label} was made with the LoRA {source}, and its prompt has no tag for it. "
+                    "Give the prompt with -p: with <lora:FILE:WEIGHT> in it, or as it is to go without."
+                )
+        used = ", ".join(map(str, rivals)) or "none"
+        notice(f"The {source.role} differs: that picture used {source}, and this run {used}.")
+
+
+def _metadata(source: Path, label: str) -> "Metadata":
+    from sdcli.pictures.metadata import metadata_from, read_metadata
+    from sdcli.pictures.reading import is_picture
+
+    path = Path(expanduser(source))
+    if is_picture(path):
+        return read_metadata(path)
+    with failing_as("read", label), sys.stdin.buffer if str(source) == PIPE else path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise FileError(
+            f"{label} is larger than {_MAX_BYTES >> 20} MiB. --from takes a picture, or its settings as text."
+        )
+    return metadata_from(data, label)
+
+
+def _encoded(settings: Mapping[str, Any]) -> Iterator[str]:
+    yield settings["prompt"]
+    if settings["cfg_scale"] != 1:
+        yield settings["negative_prompt"]
+
+
+def _has_word(text: str, word: str) -> bool:
+    return bool(re.search(rf"(?i)(?<!\w){re.escape(word)}(?!\w)", text))
