@@ -1,5 +1,6 @@
 """Writing files so that they appear whole or not at all, and never in place of another."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -50,11 +51,17 @@ def check_writable(path: Path, *, overwrite: bool = False) -> None:
         nearest = next(filter(os.path.lexists, path.absolute().parents), None)
         if nearest is None:
             raise FileError(f"Cannot write {path}: there is no drive or share {path.absolute().anchor}.")
+        names = path.absolute().relative_to(nearest).parts
+        # Of these two, Windows would only say that the path does not exist.
+        if nearest.is_file():
+            raise OSError(errno.ENOTDIR, "Not a directory")
+        if any(len(name) > 255 for name in names):
+            raise OSError(errno.ENAMETOOLONG, "File name too long")
         with _partial_file_in(nearest, "sdcli") as probe:
             probe.touch()
-        for name in path.absolute().relative_to(nearest).parts:
+        for name in names:
             with suppress(FileNotFoundError):
-                (nearest / name).lstat()  # raises if the name is too long
+                (nearest / name).lstat()  # raises if this file system cannot hold the name
     if path.is_dir():
         raise FileError(f"Cannot write {path}: it is a folder.")
     if os.path.lexists(path) and not overwrite:

@@ -106,7 +106,9 @@ def test_full_disk_keeps_finished_pictures(cli, monkeypatch):
 def test_full_disk_under_standard_output():
     with open("/dev/full", "w") as full:
         run = subprocess.run([*SDCLI, *DRAW, "--device", "cpu"], stdout=full, stderr=subprocess.PIPE, check=False)
-    assert (run.returncode, files()) == (1, ["sdcli-00001.png"]) and run.stderr.endswith(b"No space left on device\n")
+    assert (run.returncode, files()) == (1, ["sdcli-00001.png"]) and run.stderr.rstrip().endswith(
+        b"No space left on device"
+    )
 
 
 def test_job_that_cannot_fit_is_refused_before_loading(cli, monkeypatch):
@@ -192,9 +194,8 @@ def test_text_stays_text_on_the_terminal(text, shown):
 def test_any_text_under_an_ascii_locale():
     command = [*SDCLI, *DRAW, "--device", "cpu", "-p", "café 猫 🦊", "-o", "été/猫🦊.png"]
     run = subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, check=True)
-    assert run.stdout.decode().startswith("été/猫🦊.png") and read_texts(Path("été/猫🦊.png"))[0].startswith(
-        "café 猫 🦊\n"
-    )
+    path = Path("été/猫🦊.png")
+    assert run.stdout.decode().startswith(str(path)) and read_texts(path)[0].startswith("café 猫 🦊\n")
 
 
 def test_names_in_a_job_file_under_an_ascii_locale():
@@ -222,7 +223,7 @@ def test_help_imports_nothing_heavy():
     run = subprocess.run(
         [sys.executable, "-X", "importtime", *SDCLI[1:], "txt2img", "--help"],
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         check=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
