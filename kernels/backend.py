@@ -106,6 +106,9 @@ class BackendOf(Planner, Protocol[PlanT]):
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         """The sum of weight * array, over up to six terms. All arrays have one shape."""
 
+    def rescale(self, values: Array, like: Array, amount: float) -> Array:
+        """Scales each image so that its standard deviation goes that share of the way to its counterpart's in `like`."""
+
     def synchronize(self) -> None: ...
 
     def close(self) -> None:

@@ -50,6 +50,13 @@ class CpuBackend:
                 total += np.asarray(weight, np.float32) * np.asarray(array)
         return total
 
+    def rescale(self, values: Array, like: Array, amount: float) -> Array:
+        with np.errstate(all="ignore"):
+            own, wanted = (np.array([image.std(dtype=np.float64) for image in np.asarray(x)]) for x in (values, like))
+            factors = np.where(own > 0, 1 + amount * (wanted / own - 1), 1).astype(np.float32)
+            scaled: Floats = np.asarray(values) * factors[:, None, None, None]
+        return scaled
+
     def synchronize(self) -> None:
         """Every call has finished by the time it returns."""
 

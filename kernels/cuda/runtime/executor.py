@@ -31,6 +31,7 @@ from sdcli.kernels.weights import Floats, Stored
 # well before the card is full.
 MARGIN = (700 if os.name == "nt" or "microsoft" in platform.release().lower() else 320) * MIB
 RECENT = 16  # plans and programs that are kept
+RESCALE, RESCALE_THREADS = Kernel.of("rescale.cu", "rescale", "Rescale"), 1024
 
 
 class CudaPlanner:
@@ -181,8 +182,6 @@ class CudaBackend(CudaPlanner):
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         self._device.enter()
-        if not self._kernels:
-            self._prepare([])
         shape = terms[0][1].shape
         if any(not isinstance(x, int | float) and x.shape != shape for term in terms for x in term):
             raise ValueError("a weighted sum needs arrays of one shape")
@@ -193,9 +192,23 @@ class CudaBackend(CudaPlanner):
             weights=[weight if isinstance(weight, int | float) else 0 for weight, _ in terms],
             out=address_of(out), count=len(terms), size=prod(shape),
         )  # fmt: skip
-        launch = Launch(WEIGHTED_SUM, (ceil_div(prod(shape), THREADS),), THREADS, fields)
-        self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map), early=False)
+        self._launch(Launch(WEIGHTED_SUM, (ceil_div(prod(shape), THREADS),), THREADS, fields))
         return out
+
+    def rescale(self, values: Array, like: Array, amount: float) -> Array:
+        self._device.enter()
+        if values.shape != like.shape:
+            raise ValueError("rescaling needs arrays of one shape")
+        out, (images, *image) = self._device.empty(values.shape), values.shape
+        arrays = {"values": values, "like": like, "out": out}
+        fields = {name: self._device.address_of(array) for name, array in arrays.items()}
+        self._launch(Launch(RESCALE, (images,), RESCALE_THREADS, {**fields, "amount": amount, "size": prod(image)}))
+        return out
+
+    def _launch(self, launch: Launch) -> None:
+        if launch.kernel not in self._kernels:
+            self._prepare([launch.kernel])
+        self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map), early=False)
 
     def synchronize(self) -> None:
         self._device.enter()
