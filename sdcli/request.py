@@ -8,14 +8,15 @@ from sdcli.errors import RequestError, suggestion
 from sdcli.sampling.names import sampler_named
 from sdcli.settings.declare import settings_of
 from sdcli.settings.hires import HiresSettings
+from sdcli.settings.noise import NoiseSettings
 from sdcli.settings.prompt import PromptSettings
 from sdcli.settings.repaint import RepaintSettings
 from sdcli.settings.sampling import SEEDS, SamplingSettings
 from sdcli.settings.speed import SpeedSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request(SpeedSettings, RepaintSettings, HiresSettings, SamplingSettings, PromptSettings):  # listed last to first
+@dataclass(frozen=True, kw_only=True)  # --help lists the groups from the last to the first
+class Request(SpeedSettings, RepaintSettings, HiresSettings, NoiseSettings, SamplingSettings, PromptSettings):
     """The fields are the long options of `sdcli txt2img` and `img2img`. None leaves a choice to the model."""
 
     def __post_init__(self) -> None:
@@ -24,8 +25,11 @@ class Request(SpeedSettings, RepaintSettings, HiresSettings, SamplingSettings, P
             raise RequestError("hires cannot go with an input picture. Ask for a larger width and height instead.")
 
     def single(self, index: int) -> Self:
-        """The request that makes one of this request's pictures alone."""
-        return replace(self, batch_count=1, seed=None if self.seed is None else (self.seed + index) % SEEDS)
+        """The request that makes one of this request's pictures alone. Variations share their seed."""
+        counted = "subseed" if self.subseed_strength else "seed"
+        first = getattr(self, counted)
+        changes: dict[str, Any] = {counted: None if first is None else (first + index) % SEEDS}
+        return replace(self, batch_count=1, **changes)
 
 
 SETTINGS = settings_of(Request)

@@ -54,7 +54,7 @@ class Task:
 
     @property
     def request(self) -> Request:
-        return replace(self.job.request, batch_count=1, seed=self.seed)
+        return replace(self.job.request.single(self.index), seed=self.seed)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,8 @@ def expand(
             key = keys.picture(index)
             number = f"-{index + 1:05}" if count > 1 else ""
             mark = "" if job.output else f"-{key[:8]}"  # an edited job gets a new name, and the old picture stays
-            yield Task(job, keys, index, key, stem + number + mark + suffix, (seed + index) % SEEDS)
+            own_seed = seed if job.request.subseed_strength else (seed + index) % SEEDS
+            yield Task(job, keys, index, key, stem + number + mark + suffix, own_seed)
 
 
 def _as_text(settings: Mapping[str, object]) -> list[tuple[str, str]]:

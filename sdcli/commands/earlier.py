@@ -13,6 +13,8 @@ from sdcli.commands.pipes import PIPE
 from sdcli.errors import FileError, RequestError
 from sdcli.files import failing_as
 from sdcli.pictures.record import Record, Source
+from sdcli.prompts.syntax import newly_syntax
+from sdcli.prompts.templates import with_plain_braces
 from sdcli.request import SETTINGS, Request, checked, request_from
 from sdcli.sampling.names import usual_scheduler
 
@@ -100,6 +102,13 @@ class Earlier:
                         f"The {name.replace('_', ' ')} of {self.label} now reads differently: sdcli 0.1.0 took its "
                         "curly quotes, full-width marks or HTML entities as other tokens."
                     )
+            if names := newly_syntax(kept.get("prompt", ""), kept.get("negative_prompt", "")):
+                notice(
+                    f"A prompt of {self.label} now reads differently: sdcli 0.1.0 took its {' and '.join(names)} as "
+                    r"text. For the same picture, give it again with and for AND, \{ for { and \__ for __."
+                )
+        elif self.record.origin != "sdcli":  # other tools record the result of wildcards, so what is left was text
+            kept = {name: with_plain_braces(text) for name, text in kept.items()}
         # A space unmakes a tag, and leaves its tokens as they are.
         as_text, tags = re.subn("(?i)<(?=(lora|lyco|hypernet):)", "< ", kept.get("negative_prompt", ""))
         if tags:

@@ -17,12 +17,19 @@ SINGLE_FILES = {"model": "Model", "diffusion_model": "Diffusion model", "vae": "
 LISTED_FILES = {"lora": "Lora hashes", "embedding": "TI hashes"}
 ALIASES = {
     "scheduler": "scheduletype", "cfg": "cfgscale", "guidancescale": "cfgscale", "unet": "diffusionmodel",
-    "samplingmethod": "sampler", "samplingsteps": "steps",
+    "samplingmethod": "sampler", "samplingsteps": "steps", "etaddim": "eta",
 }  # fmt: skip
 _REMARKS = (  # they do not change the picture
     "basemodel", "batchpos", "batchsize", "civitaimetadata", "createddate", "guidance", "quantity", "sdcpp", "user",
 )  # fmt: skip
-_USUAL = {"scheduletype": "automatic", "vae": "automatic|none", "clipskip": "0", "conditionalmaskweight": r"1(\.0)?"}
+_USUAL = {
+    "scheduletype": "automatic",
+    "vae": "automatic|none",
+    "clipskip": "0",
+    "conditionalmaskweight": r"1(\.0)?",
+    "betaschedulealpha": r"0\.6",
+    "betaschedulebeta": r"0\.6",
+}
 _CIVITAI_ROLES = {"checkpoint": "model", "lora": "lora", "locon": "lora", "lycoris": "lora", "embed": "embedding"}
 
 

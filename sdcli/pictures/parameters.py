@@ -10,10 +10,11 @@ from sdcli.pictures import dialects, infotext
 from sdcli.pictures.infotext import folded
 from sdcli.pictures.record import Record
 from sdcli.request import SETTINGS
+from sdcli.sampling.traits import TRAITS
 from sdcli.settings.declare import Setting, Webui
 
 _FIRST = ("Steps", "Sampler", "Schedule type", "CFG scale", "Seed", "Size")  # where readers expect them
-_AS_WE_DO = {("hiresupscaler", "Latent"), ("ensd", "0"), ("eta", "1"), ("eta", "1.0")}
+_AS_WE_DO = {("hiresupscaler", "Latent")}
 
 Holders = list[tuple[Setting, Webui]]  # of one value: a setting, or a width and a height
 _BY_KEY: dict[str, dict[str | None, Holders]] = {}  # by folded key, then by the setting that they need
@@ -37,6 +38,8 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     values = dict(_written(_holders(key, record.settings), record.settings) for key in _BY_KEY)
     if record.settings["hires"]:
         values.setdefault("Hires upscaler", "Latent")
+    if record.settings.get("sampler") == "ddim":
+        values["Eta DDIM"] = values.pop("Eta")
     for key in _FIRST:
         yield key, values.pop(key)
     # Some readers split at every comma and colon, quoted or not.
@@ -89,11 +92,12 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     if origin == "webui":
         settings = dict(_as_webui_does(settings)) | settings
         settings |= {side: settings[side] // 8 * 8 for side in ("width", "height") if side in settings}
-        if settings.get("sampler", "").endswith("sde"):
-            unhonoured.append(f"the Brownian noise of {pairs['sampler']}")
     is_uniform = names_no_schedule and "scheduletype" not in pairs and dialects.predates_schedule_types(version)
     if is_uniform := is_uniform and settings.get("sampler", "lcm") != "lcm":
         settings["scheduler"] = "discrete"
+    if traits := TRAITS.get(settings.get("sampler", "")):  # other tools also write what their sampler ignored
+        takes = {"scheduler": traits.scheduler, "eta": traits.eta is not None, "sde_noise": traits.is_sde}
+        settings = {name: value for name, value in settings.items() if takes.get(name, True)}
     return Record(settings, sources, {}, False if is_uniform else None, origin), unhonoured
 
 

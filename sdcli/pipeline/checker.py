@@ -1,28 +1,35 @@
 """Checking very many requests before any is run. Each distinct part of them is checked once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
+from sdcli.pipeline.choices import chosen, templates_of
 from sdcli.pipeline.settle import settle
 from sdcli.prompts.chunks import PromptReader
+from sdcli.prompts.editing import Edited
 from sdcli.prompts.library import Library
-from sdcli.prompts.syntax import lora_tags
+from sdcli.prompts.syntax import lora_tags, weighted_parts
+from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import SETTINGS, Request
 
-_CHECKED_APART = {"prompt", "negative_prompt", "seed", "batch_count"}
+_CHECKED_APART = {"prompt", "negative_prompt", "seed", "subseed", "batch_count"}
 
 
 class Checker:
     """It remembers the files that it has seen, so use a new one for each set of requests."""
 
-    def __init__(self, model: Model, loras: Library, reader: PromptReader, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, model: Model, loras: Library, reader: PromptReader, wildcards: Wildcards, notify: Callable[[str], None]
+    ) -> None:
         self._model, self._reader, self._notify = model, reader, notify
+        self._wildcards = wildcards
         self._model_files = [file.path for files in model.files.values() for file in files]
         self._lora_file = cache(lambda name: open_file(loras.find(name)).file.path)
-        self._embedding_files = lru_cache(1024)(lambda text: [file.path for file in reader.embeddings_in(text)])
+        self._embedding_files = lru_cache(1024)(self._embeddings_in)
         self._text_graph = cache(model.text_graph)
         self._passed: set[tuple[tuple[str, object], ...]] = set()
 
@@ -34,13 +41,21 @@ class Checker:
         if (key := tuple(settings.items())) not in self._passed:
             self._check(Request(**settings))
             self._passed.add(key)
+        templates = templates_of(request)
+        lists = [path for text in templates.values() for path in self._wildcards.files(text)]
+        if templates:  # one choice stands for all, and has to be the same in every run
+            request = chosen(replace(request, seed=request.seed or 0), self._wildcards)
         return [
             *self._model_files,
+            *lists,
             *(self._lora_file(tag.name) for tag in lora_tags(request.prompt)),
-            *self._embedding_files(request.prompt),
+            *(path for part in weighted_parts(request.prompt) for path in self._embedding_files(part.text)),
             *self._embedding_files(request.negative_prompt),
             *(path for path in (request.named("picture") if pictures else ()) if isinstance(path, Path)),
         ]
+
+    def _embeddings_in(self, text: str) -> list[Path]:
+        return [file.path for file in self._reader.embeddings_in(Edited(text).all_branches())]
 
     def _check(self, request: Request) -> None:
         settle(request, self._model, self._reader, self._notify)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from pathlib import Path
 
 from sdcli.errors import NumericError
 from sdcli.kernels.backend import Plan, Progress
@@ -12,6 +13,7 @@ from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
 from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
+from sdcli.pipeline.choices import chosen, templates_of, without_wildcards
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
 from sdcli.pipeline.job import Job, graph_cache
@@ -22,9 +24,9 @@ from sdcli.pipeline.settle import Settled, settle
 from sdcli.pipeline.steps.image import Paste
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.library import Library
-from sdcli.prompts.syntax import parse
+from sdcli.prompts.syntax import lora_tags
+from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import Request
-from sdcli.settings.sampling import SEEDS
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,14 @@ class Engine:
         *,
         loras: Library,
         embeddings: Library,
+        wildcards: Path | None,
         model_options: Mapping[str, str],
         notify: Callable[[str], None],
     ) -> None:
         self.model, self.device = model, device
         self._loras, self._model_options, self._notify = loras, model_options, notify
         self._reader, self._graphs = PromptReader(model, embeddings), graph_cache()
+        self._wildcards = partial(Wildcards, wildcards)
         self._with_loras = lru_cache(3)(partial(with_loras, model))
 
     def generate(self, request: Request, progress: Progress | None = None, *, listen: Listener | None = None) -> Result:
@@ -75,51 +79,61 @@ class Engine:
             if listen:
                 listen(event)
 
+        tell_once = cache(lambda text: emit(NoticeEvent(text)))
+        for each in without_wildcards(request, self._wildcards(tell_once)):
+            yield from self._pictures(each, report, emit, tell_once)
+
+    def _pictures(
+        self, request: Request, report: Report, emit: Listener, notify: Callable[[str], None]
+    ) -> Iterator[Picture]:
         with report.timing("load"):
             loras = self._loras_of(request)
             model = self._with_loras(loras)
         with report.timing("text"):
-            settled = settle(request, model, self._reader, lambda text: emit(NoticeEvent(text)))
+            settled = settle(request, model, self._reader, notify)
         with report.timing("compile"):
             unchanged = settled.unchanged_picture
             job = self._job(settled) if unchanged is None else Job([Paste(unchanged, None)], self._graphs, unchanged)
         used = self._used_files(settled, loras)
 
-        def draw(job: Job, single: Request, seed: int) -> Picture:
+        def draw(job: Job, single: Request) -> Picture:
+            seed = single.seed or 0
             with _unchanged(used):
                 runner = job.load(self.device, report, emit)
                 sources = [each.source() for each in used]  # starts now that the files are in the page cache
-                return Picture(
-                    job.run(runner, seed), seed, single, sources, self._model_options, bool(request.scheduler)
-                )
+                image = job.run(runner, seed, single.subseed or 0)
+                return Picture(image, seed, single, sources, self._model_options, bool(request.scheduler))
 
         for index in range(request.batch_count):
-            seed, single = (settled.seed + index) % SEEDS, settled.request.single(index)
+            single = settled.request.single(index)
             try:
-                yield draw(job, single, seed)
+                yield draw(job, single)
                 continue
             except NumericError as error:  # it holds arrays on the device, so the second try waits until it is gone
                 if not error.half_sums:
                     raise
-            emit(NoticeEvent(f"Seed {seed} gave NaN or infinity with sums in fp16, so it is drawn again in fp32 sums."))
+            notify(f"Seed {single.seed} gave NaN or infinity with sums in fp16, so it is drawn again in fp32 sums.")
             report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
             single = replace(single, precision="fp32-sums")
             with report.timing("compile"):
                 again = self._job(settle(single, model, self._reader, lambda repeated_notice: None))
-            yield draw(again, single, seed)
+            yield draw(again, single)
 
     def settle(self, request: Request) -> Request:
-        """The request with this model's defaults written out, and a seed drawn if it has none."""
-        return settle(request, self.model, self._reader, self._notify).request
+        """The request with this model's defaults written out, and a seed drawn if it has none. Wildcards stay."""
+        settled = settle(chosen(request, self._wildcards(self._notify)), self.model, self._reader, self._notify).request
+        return replace(settled, **templates) if (templates := templates_of(request)) else settled
 
     def record(self, request: Request, *, hashes: bool = True) -> Record:
         """What the first picture would hold, without drawing it. Waits for the hashes of files that are new."""
+        request = chosen(request, self._wildcards(lambda notice_of_the_run: None))
         loras = self._loras_of(request)
         settled = settle(request, self._with_loras(loras), self._reader, lambda notice_of_the_run: None)
         sources = [each.source(hashed=hashes) for each in self._used_files(settled, loras)]
         return Record(settled.request.recorded(), tuple(each.awaited() for each in sources), self._model_options)
 
     def job(self, request: Request) -> Job:
+        request = chosen(request, self._wildcards(self._notify))
         return self._job(settle(request, self._with_loras(self._loras_of(request)), self._reader, self._notify))
 
     def plan(self, request: Request) -> Plan:
@@ -129,13 +143,13 @@ class Engine:
         return plan
 
     def checker(self) -> Checker:
-        return Checker(self.model, self._loras, self._reader, self._notify)
+        return Checker(self.model, self._loras, self._reader, self._wildcards(self._notify), self._notify)
 
     def _job(self, settled: Settled) -> Job:
         return Job([*steps_for(settled)], self._graphs, settled.picture)
 
     def _loras_of(self, request: Request) -> tuple[Lora, ...]:
-        tags = [(self._loras.find(tag.name), tag) for tag in parse(request.prompt).loras]
+        tags = [(self._loras.find(tag.name), tag) for tag in lora_tags(request.prompt)]
         return tuple(Lora(open_file(path), tag.text_strength, tag.unet_strength) for path, tag in tags)
 
     def _used_files(self, settled: Settled, loras: tuple[Lora, ...]) -> list[UsedFile]:

@@ -17,6 +17,7 @@ from sdcli.models.model import Conditioning
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Listener, ProgressEvent
 from sdcli.pipeline.report import MIB, Report
+from sdcli.prompts.guidance import Text
 
 # From a network and its arguments to a function that builds that graph once.
 Graphs = Callable[..., Callable[[], Graph]]
@@ -32,10 +33,11 @@ class State:
     """What a step hands to the next. It is on the host, so no stage pays for another's arrays."""
 
     seed: int = 0
+    subseed: int = 0
     image: Image.Image = field(default_factory=Image.Image)  # at first the input picture, at last the result
     values: Floats | None = None  # a latent, or a picture in floats. None while there is only noise to start from
     repaint: Floats | None = None  # 1 on the latent's cells under the mask
-    prompts: Sequence[Conditioning] = ()
+    prompts: Mapping[Text, Conditioning] = field(default_factory=dict)
     unet_inputs: Mapping[str, Floats] = field(default_factory=dict)  # step-invariant ones, besides the prompts
 
 
@@ -98,7 +100,7 @@ class Job:
         report.add(self.needs(plan))
         return Runner(device.backend, programs, plan, report, emit)
 
-    def run(self, runner: Runner, seed: int) -> Image.Image:
+    def run(self, runner: Runner, seed: int, subseed: int = 0) -> Image.Image:
         def take(step: Step, state: State) -> State:
             with runner.report.timing(step.category) if step.category else nullcontext():
                 return step.run(state, runner)
@@ -106,7 +108,7 @@ class Job:
         while self._steps[1:] and not self._steps[0].uses_seed:
             self._start = take(self._steps[0], self._start)
             del self._steps[0]
-        state = replace(self._start, seed=seed)
+        state = replace(self._start, seed=seed, subseed=subseed)
         for step in self._steps:
             state = take(step, state)
         return state.image

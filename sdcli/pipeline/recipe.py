@@ -13,7 +13,7 @@ from sdcli.pipeline.steps.vae import Decode, Encode, EncodeUnmasked
 def steps_for(settled: Settled) -> Iterator[Step]:
     """The names are those of the stages, in plans and in progress."""
     first, second, picture, mask = settled.first, settled.second, settled.picture, settled.mask
-    yield EncodeText("text", first)
+    yield EncodeText("text", first, second)
     if first.model.inpaints:
         yield EncodeUnmasked("encode", first, mask)
     if picture is not None:

@@ -1,9 +1,9 @@
 """A request with nothing left open: the model's defaults filled in, prompts tokenized, input pictures read."""
 
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -11,12 +11,15 @@ from sdcli.errors import RequestError
 from sdcli.models.containers.file import WeightsFile
 from sdcli.models.model import Model
 from sdcli.pictures.reading import read_mask, read_picture
-from sdcli.prompts.chunks import Chunk, PromptReader
-from sdcli.prompts.syntax import parse
+from sdcli.pipeline.choices import with_seeds
+from sdcli.prompts.chunks import PromptReader
+from sdcli.prompts.editing import Clock
+from sdcli.prompts.guidance import Guidance, GuidanceReader
 from sdcli.request import Request, checked
 from sdcli.sampling.names import sampler_named, scheduler_named, usual_scheduler
-from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels
-from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE, RANDOM_SEEDS
+from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels, Schedule
+from sdcli.sampling.traits import TRAITS
+from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE
 
 _LCM_LEVELS = 50
 _noise_levels = cache(NoiseLevels)
@@ -30,11 +33,10 @@ class Pass:
     request: Request  # for the settings that the passes share
     size: tuple[int, int]  # width and height, as asked for
     levels: NoiseLevels
-    sigmas: Callable[[], Sequence[float]]  # not worked out for a request that is only checked
+    schedule: Callable[[], Schedule]  # not worked out for a request that is only checked
     sampler: str
     cfg_scale: float
-    guided: bool
-    prompts: Sequence[Sequence[Chunk]]  # the positive, then the negative if it has to be encoded
+    guidance: Guidance
     uncropped: tuple[int, int] | None = None  # a second pass starts from the middle of a picture of this size
 
     @property
@@ -51,7 +53,6 @@ class Pass:
 @dataclass(frozen=True)
 class Settled:
     request: Request  # with the defaults written out
-    seed: int
     first: Pass
     second: Pass | None
     embeddings: Sequence[WeightsFile]
@@ -68,31 +69,7 @@ class Settled:
 def settle(request: Request, model: Model, reader: PromptReader, notify: Callable[[str], None]) -> Settled:
     usual = model.settings
     steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
-    sampler, _ = sampler_named(request.sampler or usual.sampler or ("euler" if usual.zero_snr else "dpm++2m"))
-    scheduler = scheduler_named(
-        request.scheduler or usual.scheduler or usual_scheduler(sampler, zero_snr=usual.zero_snr)
-    )
-    if scheduler == "lcm" and max(steps, request.hires_steps or 0) > _LCM_LEVELS:
-        raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
-    cfg_scale = (usual.cfg_scale or 7.0) if request.cfg_scale is None else request.cfg_scale
-    if cfg_scale == 0:
-        notify("A CFG scale of 0 is read as 1, which turns guidance off.")
-        cfg_scale = 1.0
-
-    guided = cfg_scale != 1 and not model.embeds_guidance
-    has_negative = bool(request.negative_prompt.strip())
-    if has_negative and not guided:
-        notify("The negative prompt has no effect, since this run makes no negative pass.")
-    texts = [request.prompt]
-    if guided and (has_negative or not model.family.zero_empty_negative):
-        texts.append(request.negative_prompt)
-    prompts, embeddings = [], []
-    for prompt in map(parse, texts):
-        chunks, used, notices = reader.read(prompt, model.loras)
-        prompts.append(chunks)
-        embeddings += used
-        for notice in notices:
-            notify(notice)
+    sampling = _sampling(request, model, max(steps, request.hires_steps or 0), notify)
 
     picture = mask = None
     size = request.width or usual.size, request.height or usual.size
@@ -104,35 +81,55 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
         if mask is not None and mask.getbbox() is None:
             notify("The mask marks no part of the picture, so nothing is repainted.")
 
-    seed = secrets.randbelow(RANDOM_SEEDS) if request.seed is None else request.seed
-    request = replace(
-        request,
-        width=size[0],
-        height=size[1],
-        steps=steps,
-        cfg_scale=cfg_scale,
-        sampler=sampler,
-        scheduler=scheduler,
-        seed=seed,
-    )
+    request = replace(with_seeds(request), width=size[0], height=size[1], steps=steps, **sampling._asdict())
     levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
-    sigmas = partial(levels.for_run, sampler, scheduler, steps, 1.0 if picture is None else request.strength)
-    first, second = Pass(model, request, size, levels, sigmas, sampler, cfg_scale, guided, prompts), None
+    prompts, first_calls = GuidanceReader(model, reader, notify), steps * TRAITS[sampling.sampler].calls
+
+    def guidance(prompt: str, how: _Sampling, steps: int, earlier_calls: int = 0) -> Guidance:
+        traits = TRAITS[how.sampler]
+        clock = Clock(steps * traits.calls, earlier_calls)
+        return prompts.read(prompt, request.negative_prompt, how.cfg_scale, clock, needs_negative=traits.needs_negative)
+
+    sampler, scheduler, cfg_scale = sampling
+    schedule = partial(levels.for_run, sampler, scheduler, steps, None if picture is None else request.strength)
+    first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guidance(request.prompt, sampling, steps))
+    second = None
     if request.hires:
         larger = _resized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
         uncropped = None
         if request.hires_sizing == "webui":
             larger, uncropped = _as_webui(size, request.hires_width, request.hires_height, request.hires_scale)
         steps, strength = request.hires_steps or steps, request.hires_denoising_strength
-        second = replace(
-            first,
-            size=larger,
-            uncropped=uncropped,
-            sigmas=partial(levels.for_second_pass, sampler, scheduler, steps, strength),
-        )
+        schedule = partial(levels.for_second_pass, sampler, scheduler, steps, strength)
+        later = guidance(request.prompt, sampling, steps, first_calls)
+        second = replace(first, size=larger, uncropped=uncropped, schedule=schedule, guidance=later)
     if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
         raise RequestError("A picture that tiles needs sides that are multiples of 8.")
-    return Settled(request, seed, first, second, [*dict.fromkeys(embeddings)], picture, mask)
+    return Settled(request, first, second, prompts.embeddings, picture, mask)
+
+
+class _Sampling(NamedTuple):
+    sampler: str
+    scheduler: str | None
+    cfg_scale: float
+
+
+def _sampling(request: Request, model: Model, steps: int, notify: Callable[[str], None]) -> _Sampling:
+    """What the request asks for, or else what the model does, or else the sampler."""
+    usual = model.settings
+    sampler, _ = sampler_named(request.sampler or usual.sampler or ("euler" if usual.zero_snr else "dpm++2m"))
+    if scheduler := usual_scheduler(sampler, zero_snr=usual.zero_snr):
+        scheduler = scheduler_named(request.scheduler or usual.scheduler or scheduler)
+    elif request.scheduler:
+        notify(f"The {request.scheduler} schedule has no effect, since {sampler} has levels of its own, as in webui.")
+    if scheduler == "lcm" and steps > _LCM_LEVELS:
+        raise RequestError(f"The lcm schedule has {_LCM_LEVELS} levels, so it cannot take more steps than that.")
+    if request.eta is not None and TRAITS[sampler].eta is None:
+        notify(f"--eta has no effect with {sampler}.")
+    cfg_scale = (usual.cfg_scale or TRAITS[sampler].cfg_scale) if request.cfg_scale is None else request.cfg_scale
+    if cfg_scale == 0:
+        notify("A CFG scale of 0 is read as 1, which turns guidance off.")
+    return _Sampling(sampler, scheduler, cfg_scale or 1.0)
 
 
 def _as_webui(

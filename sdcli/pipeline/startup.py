@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sdcli.errors import RequestError
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import log_notice
-from sdcli.prompts.library import Library
+from sdcli.prompts.library import Library, check_folder
 from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def load(
     settings = LoadSettings(model=None if model is None else os.fspath(model), **options)
     loras = Library("LoRA", "--lora-model-dir", settings.lora_model_dir)
     embeddings = Library("embedding", "--embd-dir", settings.embd_dir)
+    check_folder("--wildcards-dir", settings.wildcards_dir)
     if not isinstance(device, Device):
         device = Device(device, arch=settings.arch, max_vram=settings.max_vram, notify=notify)
     elif settings.arch or settings.max_vram:
@@ -53,4 +54,12 @@ def load(
         probe_on=device.borrow,
     )
     recorded = {name: value for name, value in settings.recorded().items() if value is not None}
-    return Engine(loaded, device, loras=loras, embeddings=embeddings, model_options=recorded, notify=notify)
+    return Engine(
+        loaded,
+        device,
+        loras=loras,
+        embeddings=embeddings,
+        wildcards=settings.wildcards_dir,
+        model_options=recorded,
+        notify=notify,
+    )

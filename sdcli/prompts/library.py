@@ -19,8 +19,13 @@ _CHECK_SHARE = 0.1  # of the time that may go to looking for changes, however ma
 Index = dict[str, list[str]]  # paths by a folded name
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"[\\/]+", "/", unicodedata.normalize("NFC", name_as_text(name))).casefold()
+
+
+def check_folder(option: str, folder: Path | None) -> None:
+    if folder is not None and not os.path.isdir(folder):
+        raise FileError(f"{option} names {folder}, which is not a folder.")
 
 
 class _Listing(NamedTuple):
@@ -49,8 +54,7 @@ class Library:
     """A folder is listed when a search first reaches it, and again only when its time of modification changes."""
 
     def __init__(self, kind: str, option: str, folder: Path | None) -> None:
-        if folder is not None and not os.path.isdir(folder):
-            raise FileError(f"{option} names {folder}, which is not a folder.")
+        check_folder(option, folder)
         self._kind, self._option, self._folder = kind, option, folder
         self._listings: dict[str, _Listing] = {}
         self._next_check = 0.0
@@ -83,18 +87,18 @@ class Library:
         if not found:
             remedy = suggestion(name, (path.stem for path in self.files())) or f" Give its folder with {self._option}."
             raise FileError(f"There is no {self._kind} {name!r} under {self._folder.absolute()}.{remedy}")
-        if len(found) > 1 and len({(path.parent, _folded(path.stem)) for path in found}) > 1:
+        if len(found) > 1 and len({(path.parent, folded(path.stem)) for path in found}) > 1:
             choices = " and ".join(path.relative_to(self._folder).with_suffix("").as_posix() for path in found[:5])
             raise FileError(f"The {self._kind} {name!r} could be {choices}. Use one of these names.")
         return min(found, key=lambda path: (path.stem != name, _EXTENSIONS.index(path.suffix.lower())))
 
     def _search(self, name: str, prefer: Callable[[Path], bool] | None) -> list[Path]:
-        wanted, nearest = "/" + _folded(name).removeprefix("./").strip("/"), None
+        wanted, nearest = "/" + folded(name).removeprefix("./").strip("/"), None
         below = len(os.path.join(self._folder or "", ""))
         for level in self._levels():
             matches = []
             for path in level.get(wanted.rpartition("/")[2], ()):
-                spelled = "/" + _folded(path[below:])
+                spelled = "/" + folded(path[below:])
                 if spelled.endswith(wanted) or spelled.rpartition(".")[0].endswith(wanted):
                     matches.append(Path(path))
             if preferred := list(filter(prefer, matches)):
@@ -110,7 +114,7 @@ class Library:
                 self._unindexed = [folder for listing in listings for folder in listing.folders]
                 index: Index = defaultdict(list)
                 for path in (path for listing in listings for path in listing.files):
-                    name = _folded(os.path.basename(path)).rpartition("/")[2]
+                    name = folded(os.path.basename(path)).rpartition("/")[2]
                     index[name].append(path)
                     index[name.rpartition(".")[0]].append(path)
                 self._indexes.append(index)
@@ -129,7 +133,7 @@ class Library:
             self._aliases = defaultdict(list)
             for path in (path for level in self._levels() for path in _paths_in(level)):
                 if alias := peek_metadata(path, "ss_output_name"):
-                    self._aliases[_folded(alias)].append(path)
+                    self._aliases[folded(alias)].append(path)
         return self._aliases
 
     def _refresh(self, *, now: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""webui's prompt syntax: (emphasis), [de-emphasis], escapes, BREAK and <lora:name:weight>. Parsing takes linear time."""
+"""webui's prompt syntax: (emphasis), [de-emphasis], escapes, BREAK, AND and <lora:name:weight>, in linear time."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,19 +8,21 @@ from itertools import groupby
 from typing import NamedTuple
 
 from sdcli.errors import RequestError
+from sdcli.prompts.templates import has_wildcards
 
-MAX_WEIGHT = 1000
-_NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
+MAX_WEIGHT, MAX_PARTS = 1000, 32
+NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
 _EMBEDDING_FOLDERS = r"embedding:(?:[^][()\s,:\\]++\\(?![][()\\]))+"  # Windows' slashes there escape nothing
-_PLAIN_TEXT = r"(?:(?!BREAK\b|embedding:)\w++|[^][()\\:|\w]++)++"  # as one piece, for speed
+_PLAIN_TEXT = r"(?:(?!BREAK\b|embedding:)\w++|[^][()\\:\w]++)++"  # as one piece, for speed
 _PIECE = re.compile(
     rf"""\\(?P<escaped>[][()\\])? | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<break>\bBREAK\b)
-       | :\s*+(?P<number>{_NUMBER})\s*+(?P<numbered>[)\]]) | {_EMBEDDING_FOLDERS} | {_PLAIN_TEXT} | \w+ | .""",
+       | :\s*+(?P<number>{NUMBER})\s*+(?P<numbered>\)) | {_EMBEDDING_FOLDERS} | {_PLAIN_TEXT} | \w+ | .""",
     re.VERBOSE | re.DOTALL,
 )
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
+_AND = re.compile(r"\bAND\b")
 _READ_AS_TEXT = {
-    r"\bAND\b": "AND is read as a word here, where webui would combine two prompts.",
+    _AND.pattern: "AND is read as a word in a negative prompt, as in webui.",
     "#": "# and what follows it are read as words here, where webui would skip the rest of the line.",
 }
 
@@ -54,6 +56,29 @@ def parse(text: str) -> Prompt:
     return Prompt(sections, loras, [notice for sign, notice in _READ_AS_TEXT.items() if re.search(sign, text)])
 
 
+def weighted_parts(prompt: str) -> list[Run]:
+    """What AND joins, without LoRA tags. webui also reads a weight off a lone part, which would spoil "at 12:30"."""
+    texts = _AND.split(_TAG.sub("", prompt))
+    if len(texts) > MAX_PARTS:
+        raise RequestError(f"AND joins {len(texts)} prompts here, and the limit is {MAX_PARTS}.")
+    return [_weighted_part(text) for text in texts] if texts[1:] else [Run(texts[0], 1.0)]
+
+
+def _weighted_part(text: str) -> Run:
+    words, colon, weight = text.rpartition(":")
+    if not (colon and re.fullmatch(NUMBER, weight.strip())):
+        return Run(text, 1.0)
+    if abs(float(weight)) > MAX_WEIGHT:
+        raise RequestError(f"A part of the prompt has a weight of over {MAX_WEIGHT}. Usual ones are 0.5 to 1.5.")
+    return Run(words, float(weight))
+
+
+def newly_syntax(prompt: str, negative: str) -> list[str]:
+    """The names of what these prompts hold that sdcli 0.1.0 read as text."""
+    found = {"AND": _AND.search(_TAG.sub("", prompt)), "wildcards": has_wildcards(prompt) or has_wildcards(negative)}
+    return [name for name, is_there in found.items() if is_there]
+
+
 def lora_tags(text: str) -> list[LoraTag]:
     return [_lora_tag(tag) for tag in _TAG.finditer(text)]
 
@@ -66,7 +91,7 @@ def _lora_tag(tag: re.Match[str]) -> LoraTag:
     for position, argument in enumerate(arguments):
         key, _, value = argument.rpartition("=")
         key = key.strip() or {0: "te", 1: "unet"}.get(position, "")
-        if key not in ("te", "unet") or not re.fullmatch(_NUMBER, value.strip()) or abs(float(value)) > MAX_WEIGHT:
+        if key not in ("te", "unet") or not re.fullmatch(NUMBER, value.strip()) or abs(float(value)) > MAX_WEIGHT:
             raise RequestError(f"Cannot read {argument[:40]!r} in {tag[0][:80]}. Write <lora:name:0.8>.")
         strengths[key] = float(value)
     if not name or not tag[3]:
@@ -104,23 +129,15 @@ def _weighted_sections(text: str) -> Iterator[list[Run]]:
     round_, square = _Brackets(1.1), _Brackets(1 / 1.1)
     kinds = {"(": round_, ")": round_, "[": square, "]": square}
     sections: list[list[tuple[str, int, int]]] = [[]]
-    alternating = set()
     for piece in _PIECE.finditer(text):
         closed = kinds.get(piece["close"] or piece["numbered"])
         if piece["open"]:
             kinds[piece["open"]].open()
         elif closed and closed.innermost:
-            if closed is square and (piece["number"] or square.innermost in alternating):
-                raise RequestError(
-                    f"Prompts that change from step to step are not supported: ...{text[: piece.end()][-40:]}\n"
-                    r"Keep one of the alternatives, or write \[ and \] to have the brackets read as text."
-                )
             closed.close(piece["number"])
         elif piece["break"] and not round_.innermost and not square.innermost:
             sections.append([])
         elif piece[0] != "\\":
-            if piece[0] == "|":
-                alternating.add(square.innermost)
             sections[-1].append((piece["escaped"] or piece[0], round_.innermost, square.innermost))
 
     round_weights, square_weights = round_.weights(), square.weights()

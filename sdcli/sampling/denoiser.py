@@ -1,4 +1,7 @@
-"""A UNet as samplers see it: from a noisy latent to an estimate of the clean one, guided by the prompts."""
+"""A UNet as samplers see it: from a noisy latent to an estimate of the clean one, guided by the prompts.
+
+The latent's first axis is the picture. No picture's values depend on another's.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +22,14 @@ class Guide(NamedTuple):
 
     unet: Program
     inputs: Mapping[str, Array]  # the step-invariant ones
-    weights: Mapping[str, float]  # of its outputs. Those of a call's guides sum to 1, and the positive comes first
+    weights: Mapping[str, float]  # of its outputs. Those of a call's guides sum to 1, and the negative comes last
+
+
+class _Call(NamedTuple):
+    x: Array
+    sigma: float
+    negative: Array  # the UNet's output
+    denoised: Array
 
 
 @dataclass
@@ -31,30 +41,36 @@ class Denoiser:
     cfg_rescale: float = 0.0
     masked: tuple[Array, Array] | None = None  # 1 where to repaint; the input's latent, with 0 there
     calls: int = 0
-    _latest: Array | None = None
+    _latest: _Call | None = None
 
     def __call__(self, x: Array, sigma: float) -> Array:
-        mix, spread, self._latest = self.backend.weighted_sum, hypot(sigma, 1), None
+        mix, self._latest = self.backend.weighted_sum, None
         timestep = self.backend.upload(np.full((1, 1, 1, 1), self.levels.timestep(sigma), np.float32))
-        latent, terms = mix((1 / spread, x)), []
+        latent, terms = mix((1 / hypot(sigma, 1), x)), []
         for unet, inputs, weights in self.guides(self.calls):
             outputs = unet(latent=latent, timestep=timestep, **inputs)
             terms += [(weight, outputs[name]) for name, weight in weights.items()]
         self.calls += 1
+        positive, negative = terms[0][1], terms[-1][1]
         while len(terms) > 5:  # a weighted sum takes six terms, and x is one
             terms[-5:] = [(1, mix(*terms[-5:]))]
-        of_x, of_output = {"eps": (1, -sigma), "v": (spread**-2, -sigma / spread), "x0": (0, 1)}[self.prediction]
-        of_output *= self._rescaling(terms) if self.cfg_rescale and terms[1:] else 1
-        denoised = mix((of_x, x), *((of_output * weight, output) for weight, output in terms))
-        self._latest = denoised if self.masked is None else mix((self.masked[0], denoised), (1, self.masked[1]))
-        return self._latest
+        if self.cfg_rescale and terms[1:]:  # Lin and others (2024)
+            terms = [(1, self.backend.rescale(mix(*terms), positive, self.cfg_rescale))]
+        self._latest = _Call(x, sigma, negative, self._denoised(x, sigma, terms))
+        return self._latest.denoised
+
+    def unguided(self) -> Array:
+        """The last call's result under the negative prompt alone."""
+        assert self._latest is not None
+        return self._denoised(self._latest.x, self._latest.sigma, [(1, self._latest.negative)])
 
     def estimate(self) -> Floats:
         """The last call's result, on the host."""
         assert self._latest is not None
-        return self.backend.download(self._latest)
+        return self.backend.download(self._latest.denoised)
 
-    def _rescaling(self, terms: Sequence[Term]) -> float:
-        """Lin and others (2024). The only case in which a step waits for the device."""
-        positive, guided = (self.backend.download(x).std() for x in (terms[0][1], self.backend.weighted_sum(*terms)))
-        return 1 + self.cfg_rescale * (float(positive / guided) - 1) if guided else 1
+    def _denoised(self, x: Array, sigma: float, outputs: Sequence[Term]) -> Array:
+        mix, spread = self.backend.weighted_sum, hypot(sigma, 1)
+        of_x, of_output = {"eps": (1, -sigma), "v": (spread**-2, -sigma / spread), "x0": (0, 1)}[self.prediction]
+        denoised = mix((of_x, x), *((of_output * weight, output) for weight, output in outputs))
+        return denoised if self.masked is None else mix((self.masked[0], denoised), (1, self.masked[1]))

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sdcli.errors import RequestError, suggestion
+from sdcli.sampling.traits import TRAITS
 
 
 class Names(NamedTuple):
@@ -22,6 +23,11 @@ SAMPLERS = {
     "dpm++2m": Names("DPM++ 2M"),
     "dpm++sde": Names("DPM++ SDE", ("dpmpp_sde_gpu",)),
     "dpm++2m_sde": Names("DPM++ 2M SDE", ("dpmpp_2m_sde_gpu",)),
+    "dpm++3m_sde": Names("DPM++ 3M SDE", ("dpmpp_3m_sde_gpu",)),
+    "ddim": Names("DDIM"),
+    "unipc": Names("UniPC"),
+    "euler_cfg_pp": Names("Euler CFG++"),
+    "euler_a_cfg_pp": Names("Euler a CFG++", ("euler_ancestral_cfg_pp",)),
     "lcm": Names("LCM"),
 }
 SCHEDULERS = {
@@ -31,17 +37,15 @@ SCHEDULERS = {
     "sgm_uniform": Names("SGM Uniform"),
     "simple": Names("Simple", ("trailing",)),
     "ays": Names("Align Your Steps"),
+    "beta": Names("Beta"),
+    "kl_optimal": Names("KL Optimal"),
     "lcm": Names("LCM"),
 }
-_USUAL_SCHEDULER = {
-    "euler": "discrete", "euler_a": "discrete", "heun": "discrete", "dpm2": "karras", "dpm++2s_a": "karras",
-    "dpm++2m": "karras", "dpm++sde": "karras", "dpm++2m_sde": "exponential", "lcm": "lcm",
-}  # fmt: skip
 
 
-def usual_scheduler(sampler: str, *, zero_snr: bool) -> str:
+def usual_scheduler(sampler: str, *, zero_snr: bool) -> str | None:
     """At zero SNR the top sigma is 4,519. A schedule that is spaced from there is still pure noise halfway down."""
-    scheduler = _USUAL_SCHEDULER[sampler]
+    scheduler = TRAITS[sampler].scheduler
     return "discrete" if zero_snr and scheduler in ("karras", "exponential") else scheduler
 
 

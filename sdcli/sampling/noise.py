@@ -1,6 +1,6 @@
 """The noise of a seed, as other tools draw it. Each source yields one [1, height, width, 4] draw after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 
 import numpy as np
@@ -11,6 +11,7 @@ from sdcli.kernels.weights import Floats
 Words = NDArray[np.uint64]  # 32 bits each, with room for their products
 _LOW = 0xFFFFFFFF
 _MASK, _SHIFT = np.uint64(_LOW), np.uint64(32)
+_NEARLY_ONE = 0.9995
 
 
 def philox(counter: tuple[Words, Words, Words, Words], key: int) -> tuple[Words, Words, Words, Words]:
@@ -50,3 +51,18 @@ def _cpu_draws(seed: int, size: int) -> Iterator[Floats]:
 def draws(rng: str, seed: int, height: int, width: int) -> Iterator[Floats]:
     for flat in {"cuda": _cuda_draws, "cpu": _cpu_draws}[rng](seed, 4 * height * width):
         yield np.ascontiguousarray(flat.reshape(1, 4, height, width).transpose(0, 2, 3, 1))
+
+
+def joint_draws(rng: str, seeds: Sequence[int], cells: tuple[int, int]) -> Iterator[Floats]:
+    """The draws of several pictures along the first axis, each as when alone."""
+    return map(np.concatenate, zip(*(draws(rng, seed, *cells) for seed in seeds), strict=True))
+
+
+def varied(noise: Floats, other: Floats, strength: float) -> Floats:
+    """webui's variation: each column of each channel turns toward the other noise's, by that share of their angle."""
+    lengths = np.linalg.norm(noise, axis=1, keepdims=True) * np.linalg.norm(other, axis=1, keepdims=True)
+    cosine = (noise * other).sum(axis=1, keepdims=True) / lengths
+    angle = np.arccos(np.clip(cosine, -_NEARLY_ONE, _NEARLY_ONE))
+    turned = (np.sin((1 - strength) * angle) * noise + np.sin(strength * angle) * other) / np.sin(angle)
+    is_same = cosine.mean(axis=(1, 2, 3), keepdims=True) > _NEARLY_ONE
+    return np.where(is_same, noise, turned)

@@ -38,6 +38,7 @@ class FolderSettings(Group):
 
     lora_model_dir: Annotated[Path, Setting("Where <lora:name:0.8> is looked for.", names="path")] = Path()
     embd_dir: Annotated[Path | None, Setting("Where embeddings are looked for, by file name.", names="path")] = None
+    wildcards_dir: Annotated[Path | None, Setting("Where __name__ finds the lines of name.txt.", names="path")] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 
 from sdcli.errors import RequestError
 from sdcli.prompts.syntax import parse
+from sdcli.prompts.templates import has_wildcards
 from sdcli.settings.declare import Group, Setting, Webui
 
 
@@ -26,6 +27,7 @@ class PromptSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse(self.prompt)
-        if parse(self.negative_prompt).loras:
+        if not has_wildcards(self.prompt):  # or else it is checked once they are chosen
+            parse(self.prompt)
+        if not has_wildcards(self.negative_prompt) and parse(self.negative_prompt).loras:
             raise RequestError("A LoRA changes the whole model, so its tag belongs in the prompt, not the negative.")

@@ -38,7 +38,11 @@ class SamplingSettings(Group):
     ] = None
     cfg_scale: Annotated[
         float | None,
-        Setting("Guidance; 1 turns it off. Default: 7, or the model's own.", range=(0, 100), webui=Webui("CFG scale")),
+        Setting(
+            "Guidance; 1 turns it off. Default: 7, or the model's or sampler's.",
+            range=(0, 100),
+            webui=Webui("CFG scale"),
+        ),
     ] = None
     seed: Annotated[
         int | None,

@@ -238,4 +238,4 @@ def test_shell_completion(cli, monkeypatch):
         "COMP_CWORD": "3",
     }.items():
         monkeypatch.setenv(name, value)
-    assert cli().out.split() == ["euler", "euler_a"]
+    assert cli().out.split() == ["euler", "euler_a", "euler_cfg_pp", "euler_a_cfg_pp"]

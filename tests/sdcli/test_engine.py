@@ -35,7 +35,7 @@ def count_calls(monkeypatch, backend, name):
         {"steps": 0}, {"steps": 1001}, {"steps": 2.5}, {"steps": True}, {"steps": "20"}, {"width": 63}, {"height": 8193},
         {"seed": 2**64}, {"seed": -2.5}, {"seed": 1e19}, {"cfg_scale": float("nan")}, {"strength": 1.1}, {"rng": "gpu"},
         {"prompt": 5}, {"prompt": "a" * 20_001}, {"prompt": "\ud800"}, {"hires": "yes"}, {"mask": "a.png"},
-        {"init_img": "a\0"}, {"negative_prompt": "<lora:a>"}, {"batch_count": None}, {"sampler": "ddim"},
+        {"init_img": "a\0"}, {"negative_prompt": "<lora:a>"}, {"batch_count": None}, {"sampler": "plms"},
     ],
     ids=lambda settings: ascii(settings)[:30],
 )  # fmt: skip
@@ -164,7 +164,7 @@ def test_emphasis_matters_only_with_weights(demo):
 def test_each_family_has_its_own_aligned_steps(model, second_sigma):
     engine = sdcli.load(model, device="cpu")
     settled = settle(Request(steps=11, scheduler="ays"), engine.model, engine._reader, print)
-    assert settled.first.sigmas()[1] == pytest.approx(second_sigma)
+    assert settled.first.schedule().sigmas[1] == pytest.approx(second_sigma)
 
 
 def test_repainting(demo):

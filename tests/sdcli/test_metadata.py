@@ -100,14 +100,12 @@ def test_webuis_settings_that_cannot_be_honoured_are_listed():
     )
     assert Request(**record.settings) == Request(
         prompt="two\nlines", steps=30, sampler="dpm++sde", scheduler="karras", cfg_scale=5.5, seed=3,
-        hires=True, hires_scale=1.5, hires_sizing="webui", hires_denoising_strength=0.4,
+        hires=True, hires_scale=1.5, hires_sizing="webui", hires_denoising_strength=0.4, ensd=31337, sde_noise="brownian",
     )  # fmt: skip
     assert unhonoured == [
         "Size: 640x99999",
-        "ENSD: 31337",
         "Hires upscaler: R-ESRGAN 4x+",
         "ADetailer prompt: a, Seed: 9",
-        "the Brownian noise of dpm++sde",
     ]
 
 

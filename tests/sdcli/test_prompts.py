@@ -26,6 +26,7 @@ WEBUI = {
     "(a[b)c]": [("a", 1.1), ("b", 1), ("c", 0.9091)],
     "(a)(b)": [("ab", 1.1)],
     "BREAKFAST a|b (BREAK)": [("BREAKFAST a|b ", 1), ("BREAK", 1.1)],
+    "[a:b:c:1]": [("a:b:c:1", 0.9091)],
     "": [],
 }
 
@@ -45,9 +46,6 @@ def test_break_and_lora_tags():
 @pytest.mark.parametrize(
     "text",
     [
-        "[a:b:0.5]",
-        "[a:10]",
-        "[a|b]",
         "<hypernet:a:1>",
         "<lora:a:0,8>",
         "<lora:a:nan>",

@@ -1,12 +1,17 @@
 import json
 from itertools import islice, pairwise
+from math import hypot
 
 import numpy as np
 import pytest
 
 from sdcli.errors import RequestError
+from sdcli.kernels.cpu.executor import CpuBackend
 from sdcli.sampling import names, noise, samplers
+from sdcli.sampling.brownian import BrownianTree
+from sdcli.sampling.denoiser import Denoiser, Guide
 from sdcli.sampling.schedules import ALIGNED_SD, NoiseLevels
+from sdcli.sampling.traits import TRAITS
 from tests.sdcli.references import cases
 
 # From webui's Philox and from PyTorch: source, seed, draw, latent side, the first four values, the last.
@@ -27,6 +32,8 @@ FOUR_STEPS = {
     "simple": [14.6146, 4.0817, 1.6129, 0.6932],
     "lcm": [14.6146, 4.2606, 1.6129, 0.7194],
     "ays": [14.615, 2.697 ** (2 / 3) * 1.886 ** (1 / 3), 0.963 ** (1 / 3) * 0.652 ** (2 / 3), 0.029],
+    "beta": [14.6146, 10.5976, 4.0462, 0.0292],
+    "kl_optimal": [14.6146, 2.1427, 0.9616, 0.4198, 0.0292],
 }
 
 
@@ -44,7 +51,7 @@ def test_philox_known_answer():
 
 @pytest.mark.parametrize("name", names.SCHEDULERS)
 def test_schedule(name):
-    np.testing.assert_allclose(NoiseLevels().schedule(name, 4), [*FOUR_STEPS[name], 0], atol=6e-5)
+    np.testing.assert_allclose(NoiseLevels().schedule(name, 4), [*FOUR_STEPS[name], 0][:5], atol=6e-5)
     for steps in (1, 2, 50):
         sigmas = NoiseLevels().schedule(name, steps)
         assert len(sigmas) == steps + 1 and sigmas[0] > 14.6 and all(a > b for a, b in pairwise(sigmas))
@@ -64,30 +71,123 @@ def test_zero_terminal_snr():
 @pytest.mark.parametrize("sampler", ["euler", "dpm2"])
 def test_strength_takes_the_end_of_the_schedule(sampler, steps, strength, run):
     levels = NoiseLevels()
-    assert levels.for_run(sampler, "karras", steps, strength) == levels.for_run(sampler, "karras", steps)[-run - 1 :]
-    assert len(levels.for_second_pass(sampler, "karras", steps, strength)) == steps + 1
+    whole, end = levels.for_run(sampler, "karras", steps), levels.for_run(sampler, "karras", steps, strength)
+    assert (end.sigmas, end.extremes) == (whole.sigmas[-run - 1 :], (whole.sigmas[-2], whole.sigmas[0]))
+    assert len(levels.for_second_pass(sampler, "karras", steps, strength).sigmas) == steps + 1
 
 
 @pytest.mark.parametrize("scheduler", ["lcm", "simple"])
 @pytest.mark.parametrize(("steps", "strength"), [(20, 0.05), (20, 0.2), (8, 0.1), (50, 0.3), (50, 0.02), (4, 0.7)])
 def test_second_pass_starts_at_its_strength(scheduler, steps, strength):
     levels, spacing = NoiseLevels(), max(20, 1000 / int(steps / strength))
-    start = levels.timestep(levels.for_second_pass("lcm", scheduler, steps, strength)[0])
+    start = levels.timestep(levels.for_second_pass("lcm", scheduler, steps, strength).sigmas[0])
     assert abs(start - 1000 * strength) <= spacing
 
 
-def toy_run(name, sigmas):
+def run(name, denoise, x, sigmas, draw=None, eta=None):
+    def mix(*terms):
+        assert len(terms) <= 6
+        return sum(weight * array for weight, array in terms)
+
+    process = samplers.Process(denoise, None, mix, lambda sigma, target: draw(), TRAITS[name].eta_from(eta))
+    return list(samplers.sample(name, process, x, sigmas))
+
+
+def toy_run(name, sigmas, eta=None):
     draws = cases.toy_draws()
-    process = samplers.Process(cases.toy_denoiser, lambda *terms: sum(w * x for w, x in terms), draws.__next__)
-    return list(samplers.BY_NAME[name](process, next(draws) * sigmas[0], sigmas))
+    return run(name, cases.toy_denoiser, next(draws) * sigmas[0], sigmas, draws.__next__, eta)
 
 
-@pytest.mark.parametrize("name", cases.SAMPLERS)
-def test_sampler_against_k_diffusion(name):
-    latents = toy_run(name, cases.SIGMAS)
+@pytest.mark.parametrize(("name", "eta"), cases.TOYS)
+def test_sampler_against_k_diffusion(name, eta):
+    latents = toy_run(name, cases.SIGMAS, eta)
     assert len(latents) == len(cases.SIGMAS) - 1
-    want = json.loads((cases.FOLDER / "samplers.json").read_text())[name]
+    want = json.loads((cases.FOLDER / "samplers.json").read_text())[f"{name} {eta}"]
     np.testing.assert_allclose(latents[-1].ravel(), want, rtol=1e-10)
+
+
+def test_third_order_sde_against_webui():
+    latents = run("dpm++3m_sde", lambda x, sigma: x / (1 + sigma**2), 8, [8, 4, 2, 1, 0.5, 0], lambda: 1)
+    assert latents[-1] == pytest.approx(1.8240, abs=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "timesteps", "want"),
+    [("ddim", [801, 601, 401, 201], 1.8309), ("unipc", [999, 799.2, 599.4, 399.6, 199.8], 2.5595)],
+)
+def test_samplers_with_their_own_levels_against_webui(name, timesteps, want):
+    levels, called = NoiseLevels(), []
+
+    def denoise(x, sigma):  # of a UNet that gives half of its input
+        called.append(levels.timestep(sigma))
+        return x - sigma * x / hypot(sigma, 1) / 2
+
+    schedule = levels.for_run(name, None, 5)
+    assert run(name, denoise, schedule.of_noise, schedule.sigmas)[-1] * schedule.of_result == pytest.approx(
+        want, abs=5e-5
+    )
+    assert called == pytest.approx(timesteps, abs=1e-3)
+
+
+def test_ddim_noises_an_input_to_the_level_above_its_first():
+    levels = NoiseLevels()
+    schedule = levels.for_run("ddim", None, 20, 0.5)
+    assert [round(levels.timestep(sigma)) for sigma in schedule.sigmas] == [*range(451, 0, -50)]
+    assert levels.timestep(schedule.of_noise / schedule.of_input) == pytest.approx(501)
+    assert hypot(schedule.of_noise, schedule.of_input) == pytest.approx(hypot(schedule.sigmas[0], 1))
+
+
+@pytest.mark.parametrize("name", ["ddim", "unipc"])
+@pytest.mark.parametrize("steps", [1, 2, 3, 30, 501, 1000])
+@pytest.mark.parametrize("strength", [0.01, 0.5, 1])
+def test_own_levels_always_fall_to_almost_no_noise(name, steps, strength):
+    levels = NoiseLevels()
+    runs = (levels.for_run(name, None, steps), levels.for_run(name, None, steps, strength))
+    for sigmas, *_ in (*runs, levels.for_second_pass(name, None, steps, strength)):
+        assert sigmas[1:] and 0 < sigmas[-1] < 0.042 and all(a > b for a, b in pairwise(sigmas))
+
+
+def first_three(values):
+    return values[0, 0, :3, 0]
+
+
+def test_variation_against_webui():
+    first, other = (next(noise.draws("cuda", seed, 64, 64)) for seed in (42, 7))
+    values = noise.varied(first, other, 0.25)
+    np.testing.assert_allclose(
+        [*first_three(values), values.flat[-1]], [0.06526, 2.26717, -0.27479, 0.29298], atol=1e-5
+    )
+    assert values.dtype == np.float32 and np.array_equal(noise.varied(first, first, 0.25), first)
+
+
+@pytest.mark.parametrize(
+    ("rng", "want"),
+    [
+        ("cuda", [[-1.46779, 1.32776, -1.32161], [0.69235, -0.97645, -0.95217]]),
+        ("cpu", [[-0.92736, -0.04550, 0.44844], [-0.90974, 0.16492, -0.37757]]),
+    ],
+)
+def test_brownian_tree_against_webui(rng, want):
+    tree = BrownianTree(rng, [42], (64, 64), 0.03125, 14.5)
+    np.testing.assert_allclose([first_three(tree(14.5, 3)), first_three(tree(3, 0.5))], want, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", names.SAMPLERS)
+def test_pictures_that_share_a_latent_are_as_when_alone(name):
+    def unet(latent, timestep):
+        return {"positive": latent / (1 + latent**2), "negative": latent / 3}
+
+    def sampled(seeds, subseeds):
+        backend, cells = CpuBackend(), (8, 9)
+        guides = [Guide(unet, {}, {"positive": 3, "negative": -2})]
+        denoiser = Denoiser(backend, lambda call: guides, NoiseLevels(), "v", cfg_rescale=0.7)
+        tree = BrownianTree("cuda", seeds, cells, 0.5, 4.5)
+        x = noise.varied(*(next(noise.joint_draws("cuda", each, cells)) for each in (seeds, subseeds)), 0.3)
+        process = samplers.Process(denoiser, denoiser.unguided, backend.weighted_sum, tree, TRAITS[name].eta_from(None))
+        return [*samplers.sample(name, process, x, [4.5, 2.5, 1.5, 0.5, 0])][-1]
+
+    together = sampled([1, 2], [1, 3])
+    assert np.array_equal(together, np.concatenate([sampled([1], [1]), sampled([2], [3])]))
 
 
 @pytest.mark.parametrize("name", names.SAMPLERS)

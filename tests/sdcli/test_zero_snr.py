@@ -20,7 +20,7 @@ def settled(demo):
 def test_defaults(settled):
     half = settled(init_img=Image.new("RGB", (64, 64)), strength=0.5)
     assert (half.request.sampler, half.request.scheduler) == ("euler", "discrete")
-    assert half.first.sigmas()[0] == pytest.approx(1.9525, abs=1e-4)  # at timestep 999 * 10 / 19
+    assert half.first.schedule().sigmas[0] == pytest.approx(1.9525, abs=1e-4)  # at timestep 999 * 10 / 19
     assert settled(sampler="dpm++2m", scheduler="karras").request.scheduler == "karras"
 
 
@@ -28,4 +28,5 @@ def test_defaults(settled):
 def test_no_default_schedule_erases_the_input(settled, sampler):
     repainted = settled(sampler=sampler, init_img=Image.new("RGB", (64, 64)), strength=0.5).first
     enlarged = settled(sampler=sampler, hires=True, hires_denoising_strength=0.5).second
-    assert 1.6 < repainted.sigmas()[0] < 2.3 and 1.6 < enlarged.sigmas()[0] < 2.3
+    for schedule in (repainted.schedule(), enlarged.schedule()):
+        assert 1.6 < schedule.of_noise / schedule.of_input < 2.3

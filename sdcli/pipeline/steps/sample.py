@@ -1,19 +1,31 @@
 """One pass of the sampler."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from sdcli.kernels.backend import Stage
+from sdcli.kernels.weights import Floats
+from sdcli.models.model import Conditioning
 from sdcli.models.tokenizer import POSITIONS
 from sdcli.pipeline.events import ProgressEvent
 from sdcli.pipeline.job import Graphs, Runner, State, Step
 from sdcli.pipeline.settle import Pass
-from sdcli.sampling import noise, samplers
+from sdcli.prompts.guidance import Text
+from sdcli.sampling import samplers
+from sdcli.sampling.brownian import BrownianTree
 from sdcli.sampling.denoiser import Denoiser, Guide
+from sdcli.sampling.noise import joint_draws, varied
+from sdcli.sampling.schedules import Schedule
+from sdcli.sampling.traits import TRAITS
+from sdcli.settings.sampling import SEEDS
 
-_LATENTS_HELD = 10  # by the most demanding sampler, with a mask
+_LATENTS_HELD = 10  # by the most demanding sampler of second order, with a mask
+_OUTPUTS = ("positive", "negative")  # the UNet's names for its rows
+
+_Row = tuple[Text, int]  # a text, and the chunks that it is stretched to
 
 
 @dataclass(frozen=True)
@@ -22,39 +34,116 @@ class Sample(Step):
     name: str
     of: Pass
 
+    @property
+    def _rows(self) -> int:
+        return 2 if self.of.guidance.has_negative else 1
+
+    @cached_property
+    def _runs(self) -> list[list[tuple[_Row, ...]]]:
+        """For each call of the denoiser until they stop changing, the rows of each run of the UNet."""
+        guidance, calls = self.of.guidance, []
+        for call in range(guidance.changing_calls):
+            texts = guidance.at(call)
+            parts = texts[: len(texts) - guidance.has_negative]
+            longest = max(text.length for text in parts)
+            rows = [(text, longest) for text in parts] + [(text, text.length) for text in texts[len(parts) :]]
+            rows += rows[-1:] * (len(rows) % self._rows)
+            calls.append([tuple(rows[first : first + self._rows]) for first in range(0, len(rows), self._rows)])
+        return calls
+
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
-        of, tokens = self.of, POSITIONS * max(map(len, self.of.prompts))
-        unet = partial(graphs, of.model.networks["unet"], *of.canvas, tokens, circular=of.request.circular)
-        leaner = unet(guided=True, sequential_cfg=True) if of.guided else None
-        spare_bytes = _LATENTS_HELD * of.cells[0] * of.cells[1] * 4 * 4
+        of, guided = self.of, self.of.guidance.has_negative
+        unet = partial(graphs, of.model.networks["unet"], *of.canvas, self._tokens, circular=of.request.circular)
+        leaner = unet(guided=True, sequential_cfg=True) if guided else None
         return {
             self.name: Stage(
-                unet(guided=of.guided)(), of.request.conv_method, leaner, spare_bytes, of.request.precision
+                unet(guided=guided)(), of.request.conv_method, leaner, self._spare_bytes(), of.request.precision
             )
         }
 
+    @cached_property
+    def _tokens(self) -> int:
+        return POSITIONS * max(text.length for text in self.of.guidance.texts)
+
+    def _spare_bytes(self) -> int:
+        of = self.of
+        extras = TRAITS[of.sampler].is_third_order + bool(of.request.cfg_rescale) + len(self._runs[0]) - 1
+        latents = (_LATENTS_HELD + 2 * extras) * of.cells[0] * of.cells[1] * 4
+        other_runs = len({rows for runs in self._runs for rows in runs}) - 1
+        return 4 * (latents + other_runs * self._rows * (self._tokens + 2) * of.model.architecture.unet.context)
+
     def run(self, state: State, runner: Runner) -> State:
-        backend, sigmas = runner.backend, self.of.sigmas()
+        of, backend, schedule = self.of, runner.backend, self.of.schedule()
         denoiser = self._denoiser(state, runner)
-        draws = noise.draws(self.of.request.rng, state.seed, *self.of.cells)
-        process = samplers.Process(denoiser, backend.weighted_sum, lambda: backend.upload(next(draws)))
-        first = next(draws) * np.float32(sigmas[0])
-        x, steps = backend.upload(first if state.values is None else first + state.values), len(sigmas) - 1
+        first, noise = self._noise([state.seed], [state.subseed], schedule)
+        process = samplers.Process(
+            denoiser,
+            denoiser.unguided,
+            backend.weighted_sum,
+            lambda sigma, target: backend.upload(noise(sigma, target)),
+            TRAITS[of.sampler].eta_from(of.request.eta),
+        )
+        first *= np.float32(schedule.of_noise)
+        x = backend.upload(first if state.values is None else first + np.float32(schedule.of_input) * state.values)
+        steps = len(schedule.sigmas) - 1
         runner.emit(ProgressEvent(self.name, 0, steps))
-        for done, latest in enumerate(samplers.BY_NAME[self.of.sampler](process, x, sigmas), 1):
+        for done, latest in enumerate(samplers.sample(of.sampler, process, x, schedule.sigmas), 1):
             x = latest
             runner.emit(ProgressEvent(self.name, done, steps, denoiser.estimate))
         runner.report.steps += steps
-        return replace(state, values=runner.download(self.name, x))
+        return replace(state, values=runner.download(self.name, x) * np.float32(schedule.of_result))
+
+    def _noise(
+        self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule
+    ) -> tuple[Floats, Callable[[float, float], Floats]]:
+        """For one picture after another on the first axis: the noise to start from, and that of the steps."""
+        request, cells = self.of.request, self.of.cells
+        draws = joint_draws(request.rng, seeds, cells)
+        first = next(draws)
+        if request.subseed_strength:
+            first = varied(first, next(joint_draws(request.rng, subseeds, cells)), request.subseed_strength)
+        if request.sde_noise == "brownian" and TRAITS[self.of.sampler].is_sde:
+            return first, BrownianTree(request.rng, seeds, cells, *schedule.extremes)
+        if request.ensd:
+            draws = joint_draws(request.rng, [(seed + request.ensd) % SEEDS for seed in seeds], cells)
+        return first, lambda sigma, target: next(draws)
 
     def _denoiser(self, state: State, runner: Runner) -> Denoiser:
         of, upload = self.of, runner.backend.upload
-        inputs = {**of.model.step_invariant_inputs(state.prompts, *of.canvas, of.cfg_scale), **state.unet_inputs}
-        weights = {"positive": of.cfg_scale, "negative": 1 - of.cfg_scale} if of.guided else {"positive": 1.0}
-        guide = Guide(runner.programs[self.name], {name: upload(values) for name, values in inputs.items()}, weights)
         masked = None
         if state.repaint is not None and state.values is not None:
             kept = np.where(state.repaint > 0, np.float32(0), state.values)
             masked = upload(state.repaint.repeat(4, axis=3)), upload(kept)
-        prediction = of.model.settings.prediction
-        return Denoiser(runner.backend, lambda call: [guide], of.levels, prediction, of.request.cfg_rescale, masked)
+        guides, prediction = self._guides(state, runner), of.model.settings.prediction
+        return Denoiser(runner.backend, guides, of.levels, prediction, of.request.cfg_rescale, masked)
+
+    def _guides(self, state: State, runner: Runner) -> Callable[[int], list[Guide]]:
+        """All go to the device now, so that a change of text costs only the UNet's work on its step-invariant inputs."""
+        of, upload = self.of, runner.backend.upload
+        shared, inputs = {name: upload(values) for name, values in state.unet_inputs.items()}, {}
+        for rows in {rows for runs in self._runs for rows in runs}:
+            prompts = [_stretched(state.prompts[text], POSITIONS * chunks) for text, chunks in rows]
+            own = of.model.step_invariant_inputs(prompts, *of.canvas, of.cfg_scale)
+            own["context"] = _with_room(own["context"], self._tokens)
+            inputs[rows] = {name: upload(values) for name, values in own.items()} | shared
+        starts = range(0, len(of.guidance.weights), self._rows)
+        weights = [
+            dict(zip(_OUTPUTS, of.guidance.weights[start : start + self._rows], strict=False)) for start in starts
+        ]
+        unet = runner.programs[self.name]
+        calls = [
+            [Guide(unet, inputs[rows], own) for rows, own in zip(runs, weights, strict=True)] for runs in self._runs
+        ]
+        return lambda call: calls[min(call, len(calls) - 1)]
+
+
+def _stretched(prompt: Conditioning, tokens: int) -> Conditioning:
+    """As in webui, the shorter of the parts that AND joins repeat their last row."""
+    missing = tokens - len(prompt.context)
+    return replace(prompt, context=np.pad(prompt.context, ((0, missing), (0, 0)), "edge")) if missing else prompt
+
+
+def _with_room(context: Floats, tokens: int) -> Floats:
+    """All runs share one graph. Its attention ignores the rows past each prompt's own."""
+    missing = tokens - context.shape[2]
+    return np.pad(context, ((0, 0), (0, 0), (0, missing), (0, 0))) if missing else context

@@ -1,51 +1,71 @@
 """From the prompts' tokens to what the UNet is told about each."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.weights import Floats
-from sdcli.models.model import Conditioning
+from sdcli.models.model import Conditioning, Token
 from sdcli.pipeline.job import Graphs, Runner, State, Step
 from sdcli.pipeline.settle import Pass
+from sdcli.prompts.chunks import Chunk
+from sdcli.prompts.guidance import ZEROS, Text
 
 _MAX_DISAGREEMENT = 1.5
 
 
 @dataclass(frozen=True)
 class EncodeText(Step):
-    """Leaves the positive prompt, then the negative if the pass is guided."""
+    """Leaves the conditioning for every text of the passes. Each distinct chunk of tokens is encoded once."""
 
     category = "text"
     name: str
     of: Pass
+    second: Pass | None = None  # on the same model
+
+    @cached_property
+    def _texts(self) -> list[Text]:
+        return [*dict.fromkeys(text for each in (self.of, self.second) if each for text in each.guidance.texts)]
+
+    @cached_property
+    def _tokens(self) -> dict[Hashable, list[Token]]:
+        rows = {_key(chunk): [token for token, _ in chunk] for text in self._texts for chunk in text.chunks}
+        if len(rows) == 1 and self.of.guidance.has_negative and ZEROS not in self._texts:
+            rows[None] = []  # two empty prompts keep the graph of two short ones, which saves a new plan
+        return rows
 
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
-        graph = graphs(self.of.model.networks["text"], sum(map(len, self.of.prompts)), self.of.request.clip_skip)
+        graph = graphs(self.of.model.networks["text"], len(self._tokens), self.of.request.clip_skip)
         return {self.name: Stage(graph(), precision="fp32-sums")}
 
     def run(self, state: State, runner: Runner) -> State:
-        model, restore_mean = self.of.model, self.of.request.emphasis == "original"
-        tokens = [[token for token, _ in chunk] for chunks in self.of.prompts for chunk in chunks]
-        outputs = runner.call(self.name, **model.text_inputs(tokens))
-        prompts, first = [], 0
-        for chunks in self.of.prompts:
-            blocks = [
-                [
-                    emphasize(outputs[name][index, 0], [weight for _, weight in chunk], restore_mean=restore_mean)
-                    for name in model.encoder_names
-                ]
-                for index, chunk in enumerate(chunks, first)
-            ]
-            pooled = outputs["pooled"][first, 0, 1 + len(chunks[0])] if "pooled" in outputs else None
-            prompts.append(Conditioning(np.block(blocks), pooled))
-            first += len(chunks)
-        if self.of.guided and len(prompts) == 1:  # SDXL was trained on zeros for the empty prompt
-            pooled = None if pooled is None else np.zeros_like(pooled)
-            prompts.append(Conditioning(np.zeros_like(np.block(blocks[:1])), pooled))
+        outputs = runner.call(self.name, **self.of.model.text_inputs([*self._tokens.values()]))
+        encoded = {key: {name: rows[i, 0] for name, rows in outputs.items()} for i, key in enumerate(self._tokens)}
+        prompts = {text: self._conditioning(text.chunks, encoded) for text in self._texts if text.chunks}
+        if ZEROS in self._texts:
+            model = self._conditioning(self._texts[0].chunks[:1], encoded)
+            pooled = None if model.pooled is None else np.zeros_like(model.pooled)
+            prompts[ZEROS] = Conditioning(np.zeros_like(model.context), pooled)
         return replace(state, prompts=prompts)
+
+    def _conditioning(self, chunks: Sequence[Chunk], encoded: Mapping[Hashable, Mapping[str, Floats]]) -> Conditioning:
+        restore_mean = self.of.request.emphasis == "original"
+        blocks = [
+            [
+                emphasize(encoded[_key(chunk)][name], [weight for _, weight in chunk], restore_mean=restore_mean)
+                for name in self.of.model.encoder_names
+            ]
+            for chunk in chunks
+        ]
+        pooled = encoded[_key(chunks[0])].get("pooled")
+        return Conditioning(np.block(blocks), None if pooled is None else pooled[1 + len(chunks[0])])
+
+
+def _key(chunk: Chunk) -> Hashable:
+    return tuple(token if isinstance(token, int) else -id(token) for token, _ in chunk)
 
 
 def emphasize(rows: Floats, weights: Sequence[float], *, restore_mean: bool) -> Floats:

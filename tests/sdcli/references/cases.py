@@ -17,7 +17,10 @@ SAMPLERS = {  # k-diffusion's names
     "dpm++2m": "dpmpp_2m",
     "dpm++sde": "dpmpp_sde",
     "dpm++2m_sde": "dpmpp_2m_sde",
+    "dpm++3m_sde": "dpmpp_3m_sde",
 }
+NOISY = ["euler_a", "dpm++2s_a", "dpm++sde", "dpm++2m_sde", "dpm++3m_sde"]
+TOYS = [(name, 1) for name in SAMPLERS] + [(name, eta) for name in NOISY for eta in (0.4, 0)]  # with their etas
 
 COMMON = {"prompt": "a frog on a red background", "width": 72, "height": 64, "steps": 4, "seed": 7, "cfg_scale": 3}
 INPUT, MASKED = {"init_img": "input.png", "strength": 0.6}, {"init_img": "input.png", "mask": "mask.png"}
@@ -35,6 +38,42 @@ PICTURES = {
     "sdxl": ("sdxl", EULER),
     "sdxl-negative": ("sdxl", {**EULER, "negative_prompt": "blue"}),
     "lcm": ("lcm", {"cfg_scale": 8}),
+    "edited": (
+        "demo",
+        {**EULER, "prompt": "a [frog:owl:0.5] on a [red|blue] background", "negative_prompt": "[cat:1]"},
+    ),
+    "edited-hires": (
+        "demo",
+        {
+            "sampler": "heun",
+            "prompt": "a [frog:[owl:fox:1.25]:3]",
+            "width": 64,
+            "hires": True,
+            "hires_width": 80,
+            "hires_height": 80,
+            "hires_steps": 2,
+        },
+    ),
+    "and": ("demo", {**EULER, "prompt": "a frog:0.7 AND a (frog:1.3) BREAK [red] :0.6", "cfg_scale": 1}),
+    "variation": ("demo", {"sampler": "euler_a", "subseed": 9, "subseed_strength": 0.3, "ensd": 31337, "eta": 0.6}),
+    "brownian": ("demo", {"sampler": "dpm++sde", "sde_noise": "brownian", **INPUT}),
+    "cfg-pp": ("demo", {"sampler": "euler_a_cfg_pp", "cfg_scale": 1, "negative_prompt": "blue"}),
+    "ddim": ("demo", {"sampler": "ddim", "steps": 5, "eta": 0.5}),
+}
+# The texts that the prompts above stand for, written out for each call of the denoiser, and their weights.
+SPELLED_OUT = {
+    "edited": [
+        (
+            1,
+            [
+                f"a {who} on a {colour} background"
+                for who, colour in [("frog", "red")] * 2 + [("frog", "blue"), ("owl", "red")]
+            ],
+        ),
+        (None, ["", "", "cat", "cat"]),
+    ],
+    "edited-hires": [(1, ["a frog"] * 4 + ["a owl"] * 3 + ["a owl", "a owl", "a fox"]), (None, [""] * 10)],
+    "and": [(0.7, ["a frog"] * 4), (0.6, ["a (frog:1.3) BREAK [red]"] * 4), (None, [""] * 4)],
 }
 
 

@@ -7,7 +7,9 @@ k-diffusion, as they do in webui.
 
 import json
 import sys
+from functools import partial
 from importlib import import_module, util
+from itertools import count, pairwise
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -35,9 +37,11 @@ def import_k_diffusion():
 sampling, external = import_k_diffusion()
 
 
-def sample(sampler, denoiser, x, sigmas, draw):
-    extra = {}
-    if sampler == "dpm++sde":
+def sample(sampler, denoiser, x, sigmas, draw, eta=1, tree=None):
+    extra = {"eta": eta} if sampler in cases.NOISY else {}
+    if tree:
+        extra["noise_sampler"] = tree
+    elif sampler == "dpm++sde":
         halves = []
 
         def brownian(start, end):  # asked for half of a step, then for the whole
@@ -53,10 +57,35 @@ def sample(sampler, denoiser, x, sigmas, draw):
     return getattr(sampling, f"sample_{cases.SAMPLERS[sampler]}")(denoiser, x, sigmas, disable=True, **extra)
 
 
-def toy_result(sampler):
+def toy_result(sampler, eta):
     draws = map(torch.tensor, cases.toy_draws())
     sigmas = torch.tensor(cases.SIGMAS, dtype=torch.float64)
-    return sample(sampler, cases.toy_denoiser, next(draws) * sigmas[0], sigmas, draws.__next__).flatten().tolist()
+    return sample(sampler, cases.toy_denoiser, next(draws) * sigmas[0], sigmas, draws.__next__, eta).flatten().tolist()
+
+
+def brownian_tree(x, sigmas, seed):
+    """With webui's patch, which has torchsde draw from the chosen source."""
+
+    def normals(size, dtype, device, seed):
+        return torch.randn(size, generator=torch.Generator().manual_seed(int(seed))).to(dtype)
+
+    import_module("torchsde._brownian.brownian_interval")._randn = normals
+    return sampling.BrownianTreeNoiseSampler(x, sigmas[sigmas > 0].min(), sigmas.max(), seed=[seed])
+
+
+def varied(noise, other, strength):
+    angle = torch.cosine_similarity(noise, other, dim=2).acos()[:, :, None]
+    return (((1 - strength) * angle).sin() * noise + (strength * angle).sin() * other) / angle.sin()
+
+
+def by_ddim(unet, request, draw):
+    """diffusers' steps at webui's levels, which leave out the last."""
+    scheduler = diffusers.DDIMScheduler(**oracle.BETAS, clip_sample=False)
+    scheduler.set_timesteps(request["steps"])
+    x = draw()
+    for t in scheduler.timesteps[:-1]:
+        x = scheduler.step(unet(x, t), t, x, eta=request["eta"], variance_noise=draw()).prev_sample
+    return x
 
 
 def small_pipeline(name):
@@ -111,11 +140,13 @@ def context(pipeline, prompt):
     return chunk((prompt, 1))
 
 
-def by_k_diffusion(pipeline, request, v_zero_snr):
+def by_k_diffusion(pipeline, name, request):
+    v_zero_snr, calls, negatives = name == "v-zero-snr", count(), []
     vae, (height, width) = pipeline.vae, (request["height"], request["width"])
     if request.get("circular"):
         networks.wrapped(vae), networks.wrapped(pipeline.unet)
-    contexts = [context(pipeline, request.get(key, "")) for key in ("prompt", "negative_prompt")]
+    as_typed = [(1, [request["prompt"]] * 99), (None, [request.get("negative_prompt", "")] * 99)]
+    *parts, (_, negative_texts) = cases.SPELLED_OUT.get(name, as_typed)
 
     def encode(values):
         return vae.encode(values).latent_dist.mean * vae.config.scaling_factor
@@ -129,10 +160,17 @@ def by_k_diffusion(pipeline, request, v_zero_snr):
     extra = [cells, encode(picture * (1 - mask))] if pipeline.unet.config.in_channels == 9 else []
 
     def guided(x, t, cond=None):
-        positive, negative = (pipeline.unet(torch.cat([x, *extra], 1), t, each).sample for each in contexts)
-        mixed = negative + request["cfg_scale"] * (positive - negative)
+        call = next(calls)
+        contexts = [context(pipeline, texts[call]) for _, texts in parts]
+        rows = torch.arange(max(each.shape[1] for each in contexts))
+        contexts = [each[:, rows.clamp(max=each.shape[1] - 1)] for each in contexts]
+        contexts.append(context(pipeline, negative_texts[call]))
+        *positives, negative = (pipeline.unet(torch.cat([x, *extra], 1), t, each).sample for each in contexts)
+        negatives.append(negative)
+        leads = (weight * (positive - negative) for (weight, _), positive in zip(parts, positives, strict=True))
+        mixed = negative + request["cfg_scale"] * sum(leads)
         rescale = diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion.rescale_noise_cfg
-        return rescale(mixed, positive, request.get("cfg_rescale", 0))
+        return rescale(mixed, positives[0], request.get("cfg_rescale", 0))
 
     signal = diffusers.DDIMScheduler(**oracle.BETAS, rescale_betas_zero_snr=v_zero_snr).alphas_cumprod
     signal = signal.clamp(min=4.8973451890853435e-08)
@@ -148,17 +186,31 @@ def by_k_diffusion(pipeline, request, v_zero_snr):
         if request["sampler"] == "dpm2":
             longer = sampling.get_sigmas_karras(steps + 1, unet.sigma_min, unet.sigma_max)
             return torch.cat([longer[:-2], longer[-1:]])
-        if request["sampler"] == "dpm++2m":
+        if request["sampler"] in ("dpm++2m", "dpm++sde"):
             return sampling.get_sigmas_karras(steps, unet.sigma_min, unet.sigma_max)
         return unet.get_sigmas(steps)
 
     def run(latent, sigmas):
-        generator = torch.Generator().manual_seed(request["seed"])
+        def source(seed):
+            return partial(torch.randn, latent.shape, generator=torch.Generator().manual_seed(seed))
 
-        def draw():
-            return torch.randn(latent.shape, generator=generator)
-
-        return sample(request["sampler"], denoiser, latent + draw() * sigmas[0], sigmas, draw)
+        draw, tree = source(request["seed"]), None
+        if request["sampler"] == "ddim":
+            return by_ddim(guided, request, draw)
+        noise = draw()
+        if "subseed" in request:
+            noise = varied(noise, source(request["subseed"])(), request["subseed_strength"])
+        if "ensd" in request:
+            draw = source(request["seed"] + request["ensd"])
+        if "sde_noise" in request:
+            tree = brownian_tree(latent, schedule(request["steps"]), request["seed"])
+        x = latent + noise * sigmas[0]
+        if request["sampler"] != "euler_a_cfg_pp":
+            return sample(request["sampler"], denoiser, x, sigmas, draw, request.get("eta", 1), tree)
+        for sigma, target in pairwise(sigmas):
+            down, up = sampling.get_ancestral_step(sigma, target)
+            x = denoiser(x, sigma[None]) + down * negatives[-1] + up * draw()
+        return x
 
     steps = request["steps"]
     if "init_img" in request:
@@ -175,17 +227,15 @@ def by_k_diffusion(pipeline, request, v_zero_snr):
 
 @torch.no_grad()
 def main():
-    toys = (f"{json.dumps(sampler)}: {json.dumps(toy_result(sampler))}" for sampler in cases.SAMPLERS)
+    toys = (f'"{sampler} {eta}": {json.dumps(toy_result(sampler, eta))}' for sampler, eta in cases.TOYS)
     (cases.FOLDER / "samplers.json").write_text("{\n" + ",\n".join(toys) + "\n}\n")
     for name, (model, settings) in cases.PICTURES.items():
         pipeline, request = (
             oracle.demo_pipeline() if model == "demo" else small_pipeline(model),
             cases.COMMON | settings,
         )
-        if model in ("sdxl", "lcm"):
-            image = by_diffusers(pipeline, request)
-        else:
-            image = by_k_diffusion(pipeline, request, v_zero_snr=name == "v-zero-snr")
+        has_pipeline = model in ("sdxl", "lcm")
+        image = by_diffusers(pipeline, request) if has_pipeline else by_k_diffusion(pipeline, name, request)
         image.save(cases.FOLDER / f"{name}.png", optimize=True)
 
 

@@ -1,0 +1,46 @@
+"""A request with wildcards stands for another request for each of its pictures."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from sdcli.prompts.templates import has_wildcards
+from sdcli.prompts.wildcards import Wildcards
+from sdcli.request import SETTINGS, Request
+from sdcli.settings.sampling import RANDOM_SEEDS
+
+_PROMPTS = [name for name in SETTINGS if name.endswith("prompt")]
+
+
+def templates_of(request: Request) -> dict[str, Any]:
+    """Its prompts that have wildcards, by their settings' names."""
+    return {name: text for name in _PROMPTS if (text := getattr(request, name)) and has_wildcards(text)}
+
+
+def with_seeds(request: Request) -> Request:
+    """Draws those that are left open."""
+    for name in ("seed", "subseed") if request.subseed_strength else ("seed",):
+        if getattr(request, name) is None:
+            drawn: dict[str, Any] = {name: secrets.randbelow(RANDOM_SEEDS)}
+            request = replace(request, **drawn)
+    return request
+
+
+def chosen(request: Request, wildcards: Wildcards) -> Request:
+    """With the choices of its first picture."""
+    if not (templates := templates_of(request)):
+        return request
+    request = with_seeds(request)
+    prompts: dict[str, Any] = {name: wildcards.choose(text, request.seed or 0) for name, text in templates.items()}
+    return replace(request, **prompts)
+
+
+def without_wildcards(request: Request, wildcards: Wildcards) -> Iterator[Request]:
+    """The request itself if it has none."""
+    if not templates_of(request):
+        yield request
+        return
+    request = with_seeds(request)
+    for index in range(request.batch_count):
+        yield chosen(request.single(index), wildcards)

@@ -1,0 +1,143 @@
+"""Choosing among a prompt's wildcards by a seed, with the draws that Dynamic Prompts makes."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from fnmatch import filter as matching
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from random import Random
+from typing import NamedTuple
+
+from sdcli.errors import FileError, RequestError, suggestion
+from sdcli.files import failing_as
+from sdcli.prompts.library import folded
+from sdcli.prompts.templates import Choice, Named, Template, check_depth, parse_template
+
+MAX_GROWTH = 20_000  # characters, as for a typed prompt
+_MAX_FILE_MIB = 64
+
+
+class _Extent(NamedTuple):
+    """The most that a template can come to."""
+
+    size: int = 0  # its characters, and one for each wildcard, so that empty ones cannot multiply without end
+    depth: int = 0
+    files: frozenset[Path] = frozenset()
+
+
+def _joined(extents: Sequence[_Extent], count: int) -> _Extent:
+    size = sum(sorted((each.size for each in extents), reverse=True)[:count])
+    files = frozenset[Path]().union(*{each.files for each in extents})
+    return _Extent(size, max((each.depth for each in extents), default=0), files)
+
+
+class Wildcards:
+    """It remembers the files that it has read, so use a new one for each request or set of requests."""
+
+    def __init__(self, folder: Path | None, notify: Callable[[str], None]) -> None:
+        self._folder, self._notify = folder, notify
+        self._lines: dict[str, list[Template]] = {}
+        self._extents: dict[str, _Extent] = {}
+
+    def files(self, text: str) -> list[Path]:
+        """All that any seed can read. Raises if any seed would fail."""
+        return sorted(self._extent(parse_template(text), (), 0).files)
+
+    def choose(self, text: str, seed: int) -> str:
+        self._extent(template := parse_template(text), (), 0)
+        return self._chosen(template, Random(seed))
+
+    def _chosen(self, template: Template, random: Random) -> str:
+        words = []
+        for item in template:
+            match item:
+                case Named(name):
+                    lines = self._lines[name]
+                    words.append(self._chosen(random.choice(lines), random) if lines else f"__{name}__")
+                case Choice(options, weights, fewest, most, separator):
+                    left, picked = dict(enumerate(weights)), []
+                    for _ in range(random.randint(fewest, most)):
+                        picked += random.choices([*left], [*left.values()])
+                        del left[picked[-1]]
+                    words.append(separator.join(self._chosen(options[index], random) for index in picked))
+                case str():
+                    words.append(item)
+        return "".join(words)
+
+    def _extent(self, template: Template, within: tuple[str, ...], depth: int) -> _Extent:
+        check_depth(depth)
+        extents = []
+        for item in template:
+            match item:
+                case Named(name):
+                    inner, gaps = self._extent_of_file(name, within, depth + 1), 0
+                case Choice(options, most=most, separator=separator):
+                    inner = _joined([self._extent(option, within, depth + 1) for option in options], most)
+                    gaps = len(separator) * max(most - 1, 0)
+                case str():
+                    extents.append(_Extent(len(item)))
+                    continue
+            extents.append(_Extent(inner.size + gaps + 1, inner.depth + 1, inner.files))
+        whole = _joined(extents, len(extents)) if len(extents) != 1 else extents[0]
+        check_depth(depth + whole.depth)
+        if whole.size > MAX_GROWTH:
+            subject = f"The wildcard __{within[-1]}__" if within else "With its wildcards, the prompt"
+            raise RequestError(f"{subject} can come to more than {MAX_GROWTH:,} characters.")
+        return whole
+
+    def _extent_of_file(self, name: str, within: tuple[str, ...], depth: int) -> _Extent:
+        if name in within:
+            loop = " -> ".join(f"__{each}__" for each in (*within[within.index(name) :], name))
+            raise RequestError(f"The wildcard __{name}__ refers to itself: {loop}.")
+        if name not in self._extents:
+            paths = self._paths(name)
+            lines = [parse_template(line) for line in sorted({line for path in paths for line in _read_lines(path)})]
+            if not lines:
+                self._notify(f"__{name[:80]}__ is read as text. {self._why_empty(name, paths)}")
+            own = _Extent(0 if lines else len(name) + 3, 0, frozenset(paths))
+            extents = [own, *(self._extent(line, (*within, name), depth) for line in lines)]
+            self._lines[name], self._extents[name] = lines, _joined(extents, 1)
+        return self._extents[name]
+
+    def _why_empty(self, name: str, paths: Sequence[Path]) -> str:
+        if self._folder is None:
+            return "If it is a wildcard, give its folder with --wildcards-dir."
+        if paths:
+            return f"{paths[0]} has no lines to choose from."
+        return f"There is no such .txt file under {self._folder}.{suggestion(name, self._listing)}"
+
+    def _paths(self, name: str) -> list[Path]:
+        """By their path from the folder, or else from any folder below it. A * stands for any characters."""
+        if self._folder is None:
+            return []
+        wanted, top = folded(name), os.path.realpath(self._folder)
+        names = [wanted] if wanted in self._listing else matching(self._listing, wanted)
+        paths = [self._listing[each] for each in names or matching(self._listing, f"*/{wanted}")]
+        real_paths = (Path(os.path.realpath(path)) for path in paths or [self._folder / name])
+        if (
+            ".." in wanted.split("/")
+            or PureWindowsPath(name).anchor
+            or not all(p.is_relative_to(top) for p in real_paths)
+        ):
+            raise RequestError(f"The wildcard __{name[:80]}__ leads out of its folder, {self._folder}.")
+        return paths
+
+    @cached_property
+    def _listing(self) -> dict[str, Path]:
+        assert self._folder is not None
+        paths = (Path(top, name) for top, _, names in os.walk(self._folder) for name in names if name[0] != ".")
+        texts = sorted(path for path in paths if path.suffix.lower() == ".txt" and path.is_file())
+        return {folded(str(path.relative_to(self._folder).with_suffix(""))): path for path in texts}
+
+
+def _read_lines(path: Path) -> list[str]:
+    with failing_as("read", path), open(path, "rb") as file:
+        data = file.read((_MAX_FILE_MIB << 20) + 1)
+    if len(data) > _MAX_FILE_MIB << 20:
+        raise FileError(f"The wildcard file {path} is larger than {_MAX_FILE_MIB} MiB.")
+    try:
+        lines = map(str.strip, data.decode(json.detect_encoding(data)).splitlines())
+    except UnicodeDecodeError:
+        raise FileError(f"The wildcard file {path} is not UTF-8 or UTF-16. Save it as UTF-8.") from None
+    return [line for line in lines if line and not line.startswith("#")]

@@ -1,0 +1,131 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sdcli
+from sdcli.errors import FileError, RequestError
+from sdcli.prompts.templates import has_wildcards
+from sdcli.prompts.wildcards import Wildcards
+from tests.sdcli.support import QUICK, TINY, files, same_pixels, save_lora
+
+LISTS = {
+    "animal": "fox\n# a comment\n\n  owl \ncat\nfox\n{red|blue} frog",
+    "place/inside": "room\nhall",
+    "place/outside": "field with __animal__\nsea",
+}
+DYNAMIC_PROMPTS = {  # the results of dynamicprompts 0.31.0 for seeds 1, 2, 3 and 42
+    "{a|b|c|d|e}": ["c", "a", "c", "a"],
+    "x{ a | b |}y": ["xb y", "xa y", "xb y", "xa y"],
+    "{3::a|b|0.5::c} {d|{e|f}}": ["a d", "a e", "a d", "a d"],
+    "{2$$a|b|c}": ["b,c", "a,b", "b,a", "a,b"],
+    "{1-3$$ and $$a|b|c}": ["b", "a", "b", "a and c and b"],
+    "{-2$$a|b|c}{2-$$d|e|f}": ["bd,e", "af,e,d", "be,f", "ad,e,f"],
+    "a __animal__": ["a fox", "a cat", "a fox", "a cat"],
+    "__place/*__, __inside__": ["hall, hall", "field with cat, hall", "hall, hall", "field with cat, room"],
+}
+
+
+def folder(**lists):
+    for name, text in (lists or LISTS).items():
+        Path("cards", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("cards", f"{name}.txt").write_text(text)
+    return Path("cards")
+
+
+@pytest.mark.parametrize("text", DYNAMIC_PROMPTS)
+def test_choices_of_dynamic_prompts(text):
+    wildcards = Wildcards(folder(), pytest.fail)
+    assert [wildcards.choose(text, seed) for seed in (1, 2, 3, 42)] == DYNAMIC_PROMPTS[text]
+
+
+@pytest.mark.parametrize(
+    "text", ["{{best}}", "{a|b", "a|b}", r"\{a|b}", r"{a\|b}", "{[a|b]}", "50% a__b", r"\__a__", "____"]
+)
+def test_what_stays_text(text):
+    assert not has_wildcards(text) and Wildcards(None, pytest.fail).choose(text, 1) == text
+
+
+def test_braces_around_and_edits_within_a_choice_stay():
+    assert {Wildcards(None, print).choose("{{[a|b]|[c}}", seed) for seed in range(9)} == {"{[a|b]}", "{[c}"}
+
+
+@given(
+    st.lists(st.sampled_from([*"{}[]|\\ a", "__", "2$$", "0::", "-$$"]), max_size=20).map("".join), st.integers(0, 9)
+)
+def test_any_text_gives_a_choice_that_is_no_longer(text, seed):
+    chosen = Wildcards(None, lambda notice: None).choose(text, seed)
+    assert len(chosen) <= len(text) and (has_wildcards(text) or chosen == text)
+
+
+@pytest.mark.parametrize("piece", ["{", "{[", "}", "__a", "_", "{|}", "{a|[", "\\"])
+def test_long_texts_need_no_recursion(piece):
+    assert has_wildcards(piece * 30_000) == (piece in ("{|}", "__a"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(encoding):
+    (folder() / "Café Names.TXT").write_bytes("# x\r\ncrème\r\n".encode(encoding))
+    wildcards = Wildcards(Path("cards"), pytest.fail)
+    assert wildcards.choose(r"__café names__ __Place\Inside__", 1) in ("crème room", "crème hall")
+
+
+def test_a_missing_file_stays_text_with_a_notice():
+    assert Wildcards(folder(), (notices := []).append).choose("a __animals__", 1) == "a __animals__"
+    assert "Did you mean animal?" in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("lists", "text", "message"),
+    [
+        ({"a": "x\n__b__", "b": "y\n{z|__a__}"}, "{1000::x|__a__}", "refers to itself: __a__ -> __b__ -> __a__"),
+        ({"a": "__*__"}, "__a__", "refers to itself"),
+        ({"../secret": "x"}, "__../secret__", "leads out"),
+        ({"a": r"__sub\..\..\secret__"}, "__a__", "leads out"),
+        ({"a": "__/secret__"}, "__a__", "leads out"),
+        ({"a": r"__C:\secret__"}, "__a__", "leads out"),
+        ({f"n{n}": f"__n{n + 1}__" * 9 for n in range(20)} | {"n20": "{|}"}, "__n0__", "20,000 characters"),
+        ({f"n{n}": f"__n{n + 1}__" for n in range(60)}, "__n40__ __n20__ __n0__", "32 deep"),
+        ({}, "{a|" * 2000 + "}" * 2000, "32 deep"),
+        ({}, "{200$$" + "|" * 200 + "}", "limit is 100"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_refused_whatever_the_seed(lists, text, message):
+    Path("cards").mkdir()
+    with pytest.raises(RequestError, match=message):
+        Wildcards(folder(**lists), print).choose(text, 1)
+
+
+def test_a_link_out_of_the_folder_is_refused():
+    Path("secret.txt").write_text("x")
+    try:
+        (folder() / "link.txt").symlink_to(Path("secret.txt").absolute())
+    except OSError:
+        pytest.skip("this user cannot make symbolic links")
+    with pytest.raises(RequestError, match="leads out"):
+        Wildcards(Path("cards"), print).choose("__link__", 1)
+
+
+def test_each_picture_has_its_seeds_choice_and_records_it():
+    save_lora("ink.safetensors")
+    engine = sdcli.load("demo", device="cpu", wildcards_dir=folder(style="<lora:ink:{0.5|1}>"))
+    request = sdcli.Request(**TINY, prompt="{a|b|c|d|e} __style__", batch_count=2)
+    first, second = engine.generate(request).pictures
+    assert [picture.record().settings["prompt"][:11] for picture in (first, second)] == ["c <lora:ink", "a <lora:ink"]
+    assert second.seed == 2 and second.record().sources[-1].name == "ink"
+    assert same_pixels(second.image, engine.generate(second.request).pictures[0].image)
+    assert engine.settle(request).prompt == request.prompt and engine.plan(request).layers
+    with pytest.raises(FileError, match="--wildcards-dir"):
+        sdcli.load("demo", device="cpu", wildcards_dir="absent")
+
+
+def test_a_batch_checks_wildcards_first_and_follows_their_files(cli):
+    Path("jobs.txt").write_text("a __good__\na __loop__\n")
+    batch = ["batch", "jobs.txt", *QUICK, "--wildcards-dir", folder(good="fox", loop="__loop__"), "-o", "out", "--json"]
+    assert "refers to itself" in cli(*batch).err and not [name for name in files() if name.endswith("png")]
+    folder(loop="owl")
+    assert [len(cli(*batch).json["images"]) for _ in range(2)] == [2, 0]
+    folder(loop="panda")
+    assert [image["line"] for image in cli(*batch).json["images"]] == [2]
