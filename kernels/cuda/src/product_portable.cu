@@ -173,6 +173,12 @@ struct Block {
 #pragma unroll 1
       for (; index < work.end_step; ++index) multiply_step<false>(index);
     await_copies<0>();  // the zeros past the last step, before the epilogue takes their place
+    // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
+    if constexpr (HalfSums)
+#pragma unroll
+      for (auto& patch : sums.of_patch)
+#pragma unroll
+        for (float& sum : patch) sum = fmaf(sum, 0.f, sum);
     sums.add(p, terms, 0);
     sums.end(p, work, ring.base, 0);
   }
