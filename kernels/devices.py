@@ -34,8 +34,9 @@ def open_cuda(index: int = 0, arch: str | None = None, max_bytes: int | None = N
 
 
 def offline_planner(arch: str, max_bytes: int | None = None) -> Planner:
-    """A typical card of that architecture, with no limit on memory but the one given."""
-    from sdcli.kernels.cuda.plan.card import typical_card
-    from sdcli.kernels.cuda.runtime.executor import CudaPlanner
+    """A typical card of that architecture, with all its memory free."""
+    from sdcli.kernels.cuda.plan.card import TYPICAL_BYTES, typical_card
+    from sdcli.kernels.cuda.runtime.executor import MARGIN, CudaPlanner
 
-    return CudaPlanner(typical_card(arch), 2**62 if max_bytes is None else max_bytes)
+    card, free = typical_card(arch), TYPICAL_BYTES[arch] - MARGIN
+    return CudaPlanner(card, free if max_bytes is None else min(free, max_bytes))
