@@ -6,7 +6,6 @@ is cut off, the next one finds each picture either done or still to do.
 
 import os
 import posixpath
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,6 +22,7 @@ from sdcli.files import NameTaken, atomic_write, check_writable, failing_as, rem
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 from sdcli.pictures.formats import read_record
+from sdcli.pictures.names import folded
 
 _SAFE_NAME_LENGTH = 60  # characters that fit in a file's name on any disk
 
@@ -137,7 +137,7 @@ class OutputFolder:
         root = os.path.join(os.path.realpath(self._path), "")
         real_folder = cache(lambda subfolder: os.path.realpath(os.path.join(root, subfolder)))
         inputs = {path for task in tasks if not task.index for path in task.job.request.named("picture")}
-        read = {_folded(os.path.realpath(path)) for path in inputs}
+        read = {folded(os.path.realpath(path)) for path in inputs}
         owners: dict[str, Task] = {}
         subfolders: dict[str, Task] = {}
         for task in tasks:
@@ -147,15 +147,15 @@ class OutputFolder:
                 path = os.path.realpath(path)
             if not path.startswith(root):
                 raise FileError(f"Line {task.line}: {task.file} follows a link out of the output folder.")
-            if _folded(path) in read:  # a rerun would take the result for a new input, and repaint it again
+            if folded(path) in read:  # a rerun would take the result for a new input, and repaint it again
                 raise FileError(f"Line {task.line}: {task.file} is also a job's input. Choose another name.")
-            owner = owners.setdefault(_folded(path), task)
+            owner = owners.setdefault(folded(path), task)
             if owner is not task:
                 raise FileError(f"Lines {owner.line} and {task.line} both write {task.file}. Rename one.")
             subfolders[real_folder(subfolder)] = task
-        files = {*owners, _folded(root + NAME)}
+        files = {*owners, folded(root + NAME)}
         for subfolder, task in subfolders.items():
-            if any(_folded(str(each)) in files for each in [subfolder, *Path(subfolder).parents]):
+            if any(folded(str(each)) in files for each in [subfolder, *Path(subfolder).parents]):
                 raise FileError(f"Line {task.line}: {task.file} needs a folder where the batch writes a file.")
 
 
@@ -173,8 +173,3 @@ def _is_damaged(path: Path) -> bool:
     except Image.DecompressionBombError:  # the user's own enlargement
         pass
     return False
-
-
-def _folded(path: str) -> str:
-    """Some disks ignore case and Unicode normalization."""
-    return unicodedata.normalize("NFC", path).casefold()

@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import closing, redirect_stdout
-from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -22,6 +21,9 @@ if TYPE_CHECKING:
     from sdcli.batch.tasks import Task
 
 _output, _cluster = panel("Output"), panel("Cluster")
+_NAME_HELP = (
+    'For jobs that name no file, as in "{id}-{seed}". Fields: any column or setting, line, number, model, date.'
+)
 
 
 @spread
@@ -31,6 +33,7 @@ def batch(
     defaults: RequestOptions,
     loading: LoadOptions,
     format: Annotated[Literal["png", "jpg", "webp"], _output("For jobs that name no file.")] = "png",
+    name: Annotated[str | None, _output(_NAME_HELP, metavar="TEMPLATE")] = None,
     overwrite: Overwrite = False,
     no_metadata: NoMetadata = False,
     json: Json = False,
@@ -47,13 +50,15 @@ def batch(
     from sdcli.batch.folder import OutputFolder, locked
     from sdcli.batch.jobs import read_jobs
     from sdcli.batch.manifest import Manifest
+    from sdcli.batch.naming import renamed, template_for
     from sdcli.batch.run import Run
     from sdcli.batch.tasks import check, expand, run_key
+    from sdcli.pictures.names import extension_of
 
     refuse_pipe(output, "-o", "batch")
-    for name, setting in SETTINGS.items():
+    for setting in SETTINGS.values():
         if setting.names == "picture":  # resuming must be able to tell whether it has changed
-            refuse_pipe(defaults.get(name), setting.flag, "batch")
+            refuse_pipe(defaults.get(setting.name), setting.flag, "batch")
     defaults = read_piped(defaults, taken_by="the job file" if file == PIPE else None)
     settings = LoadSettings(**loading)
     if ray is not None:
@@ -62,11 +67,11 @@ def batch(
         cluster.check_ray(settings.device)
     elif workers is not None:
         raise RequestError("--workers has no effect without --ray.")
-    extension, metadata = f".{format}", not no_metadata
-    Request(**{name: value for name, value in defaults.items() if name != "mask"})  # a job may have its picture
+    extension, metadata = (name and extension_of(name)) or f".{format}", not no_metadata
+    Request(**{key: value for key, value in defaults.items() if key != "mask"})  # a job may have its picture
     file, output = os.path.expanduser(file), Path(os.path.expanduser(output))  # Windows' shells leave ~ to the program
 
-    report, stdout, notify = Report(), sys.stdout, lru_cache(notice)
+    report, stdout = Report(), sys.stdout
     images: list[dict[str, Any]] = []
 
     def announce(task: "Task", path: Path) -> None:
@@ -75,17 +80,19 @@ def batch(
             written(path, f"seed {task.seed}", stdout)
 
     with locked(output), ProgressBar() as bar:
-        jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notify, progress=bar)
+        jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notice, progress=bar)
         check_effect(defaults, [job.request for job in jobs])
-        manifest = Manifest(output, notify)
+        template = None if name is None else template_for(name, jobs)
+        manifest = Manifest(output, notice)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
-            engine = open_engine(loading if ray is None else loading | ON_CPU, notify)
+            engine = open_engine(loading if ray is None else loading | ON_CPU)
             stamps = check(jobs, engine, bar)
             report.device = engine.device.backend.name  # a missing GPU ends the run here, and does not fail each job
         shared = run_key(engine.model, settings.type, metadata)
+        tasks = list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed))
         run = Run(
             OutputFolder(output, manifest, overwrite=overwrite, metadata=metadata),
-            list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed)),
+            renamed(tasks, template, engine, output, manifest.entries) if template else tasks,
             on_picture=announce,
             on_failure=lambda failed: failure(f"Line {failed.line} failed: {failed.error}"),
             progress=bar,
@@ -94,7 +101,7 @@ def batch(
             outcomes = local.generate_all(engine, run.pending, metadata=metadata, progress=bar)
         else:
             outcomes = cluster.generate_all(
-                ray, run.pending, settings, workers=workers, metadata=metadata, notify=notify
+                ray, run.pending, settings, workers=workers, metadata=metadata, notify=notice
             )
         with redirect_stdout(sys.stderr), closing(outcomes):  # Ray prints its news of workers
             run.collect(outcomes, report)

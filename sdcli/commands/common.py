@@ -1,7 +1,6 @@
 """From options to an engine, and from its report to text."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sdcli.commands.console import notice, table
@@ -13,10 +12,10 @@ if TYPE_CHECKING:
 ON_CPU = {"device": "cpu", "arch": None, "max_vram": None}  # for an engine that only reads headers and builds graphs
 
 
-def open_engine(options: Given, notify: Callable[[str], None] | None = None) -> "Engine":
+def open_engine(options: Given) -> "Engine":
     from sdcli import load
 
-    engine = load(**options, notify=notify or lru_cache(notice))  # each notice is given once
+    engine = load(**options, notify=notice)
     notice(f"{engine.model.name}: {engine.model.settings.describe()}")
     return engine
 

@@ -26,7 +26,7 @@ class Terminal:
 
     def reset(self) -> None:
         self.quiet = self.json = self.pipes_picture = False
-        self.notices: list[str] = []
+        self.notices: dict[str, None] = {}  # an ordered set
 
     @property
     def results(self) -> TextIO:
@@ -66,9 +66,10 @@ def summary(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    """Something that the user should know. `--json` lists it too."""
-    terminal.notices.append(text)
-    status(text)
+    """Something that the user should know. It is given once, and `--json` lists it too."""
+    if text not in terminal.notices:
+        terminal.notices[text] = None
+        status(text)
 
 
 def status(text: str) -> None:
@@ -90,7 +91,7 @@ def write(text: str, stream: TextIO) -> None:
 
 
 def print_json(value: Mapping[str, object]) -> None:
-    print(json.dumps({**value, "notices": terminal.notices}), flush=True)
+    print(json.dumps({**value, "notices": list(terminal.notices)}), flush=True)
 
 
 def wrapped(text: str, indent: str = "") -> str:

@@ -1,6 +1,6 @@
 """`sdcli txt2img` and `sdcli img2img`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +13,7 @@ from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.errors import RequestError
 from sdcli.request import Request
 from sdcli.settings.hires import HiresSettings
-from sdcli.settings.output import OutputSettings
+from sdcli.settings.output import ExploreSettings, OutputSettings
 from sdcli.settings.repaint import RepaintSettings
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
 Img2imgOptions = Annotated[Given, offer(Request, without=[HiresSettings])]
 OutputOptions = Annotated[Given, offer(OutputSettings)]
+ExploreOptions = Annotated[Given, offer(ExploreSettings)]
 From = Annotated[
     Path | None,
     panel("Input")(
@@ -31,45 +32,60 @@ From = Annotated[
 
 
 @spread
-def txt2img(options: Txt2imgOptions, loading: LoadOptions, output: OutputOptions, source: From = None) -> None:
+def txt2img(
+    options: Txt2imgOptions, loading: LoadOptions, output: OutputOptions, explore: ExploreOptions, source: From = None
+) -> None:
     """Make pictures from a prompt."""
-    _generate(options, loading, OutputSettings(**output), source)
+    _generate(options, loading, OutputSettings(**output), ExploreSettings(**explore), source)
 
 
 @spread
-def img2img(options: Img2imgOptions, loading: LoadOptions, output: OutputOptions, source: From = None) -> None:
+def img2img(
+    options: Img2imgOptions, loading: LoadOptions, output: OutputOptions, explore: ExploreOptions, source: From = None
+) -> None:
     """Repaint a picture, or the white part of a mask."""
     if "init_img" not in options:
         raise RequestError("Give the picture to repaint with -i.")
-    _generate(options, loading, OutputSettings(**output), source)
+    _generate(options, loading, OutputSettings(**output), ExploreSettings(**explore), source)
 
 
-def _generate(options: Given, loading: Given, output: OutputSettings, source: Path | None) -> None:
+def _generate(
+    options: Given, loading: Given, output: OutputSettings, explore: ExploreSettings, source: Path | None
+) -> None:
     started = perf_counter()
     if "prompt" not in options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
+    from sdcli.commands.sweep import sweep
 
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options)
-    request = earlier.request(options)
-    outputs = Outputs(output, request)
+    swept = sweep(explore.sweep, options, earlier.request) if explore.sweep else None
+    requests = swept.requests if swept else [earlier.request(options)]
+    outputs = Outputs(output, requests[0], swept)
 
     report = Report()
     with report.timing("load"):
         engine = open_engine({**earlier.record.model_options, **loading})
-        request = earlier.checked(engine, request, options)
-    with PicturesBar(request.batch_count, hires=request.hires) as bar:
-        files = outputs.write(_draw(engine, request, report, bar))
+        asked = [options | values for values in swept.settings] if swept else [options]
+        requests = [earlier.checked(engine, request, given) for request, given in zip(requests, asked, strict=True)]
+        if swept:  # so that its last picture cannot fail after all the others were made
+            checker = engine.checker()
+            for request in requests:
+                checker.files(request)
+    count, hires = sum(each.batch_count for each in requests), any(each.hires for each in requests)
+    with PicturesBar(count, hires=hires) as bar:
+        files = outputs.write(_draw(engine, requests, report, bar), engine.model.name)
     report.timings["total_s"] = perf_counter() - started
     if output.json:
-        print_json(files | {"conv_method": request.conv_method} | vars(report))
+        print_json(files | {"conv_method": requests[0].conv_method} | vars(report))
     else:
         summary(describe(report))
 
 
-def _draw(engine: "Engine", request: Request, report: "Report", bar: PicturesBar) -> Iterator["Picture"]:
-    for picture in engine.stream(request, report, bar):
-        bar.finish_one()
-        yield picture
+def _draw(engine: "Engine", requests: Sequence[Request], report: "Report", bar: PicturesBar) -> Iterator["Picture"]:
+    for request in requests:
+        for picture in engine.stream(request, report, bar):
+            bar.finish_one()
+            yield picture

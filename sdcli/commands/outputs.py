@@ -1,55 +1,90 @@
 """Putting a command's pictures where its output options say."""
 
+import sys
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from sdcli.commands.console import written
+from PIL import Image
+
+from sdcli.commands.console import terminal, written
 from sdcli.commands.pipes import PIPE, reserve_output, write_piped
+from sdcli.commands.sweep import Sweep
 from sdcli.errors import RequestError
 from sdcli.pictures.formats import check_format, encode
-from sdcli.pictures.saving import ContactSheet, Destination, Writer
+from sdcli.pictures.saving import Destination, NamedFiles, Writer
+from sdcli.pictures.sheet import ContactSheet
 from sdcli.pipeline.picture import Picture
 from sdcli.request import Request
 from sdcli.settings.output import OutputSettings
 
 
 class Outputs:
-    def __init__(self, settings: OutputSettings, request: Request) -> None:
+    def __init__(self, settings: OutputSettings, request: Request, sweep: Sweep | None = None) -> None:
         """Fails now, before any work, if the pictures could not be written."""
-        self._settings, self._count = settings, request.batch_count
-        self._destination = None
+        self._settings, self._sweep = settings, sweep
+        self._count = len(sweep.requests) if sweep else request.batch_count
+        self._has_sheet = settings.grid or sweep is not None
+        self._destination: Destination | NamedFiles | None = None
         if settings.output == PIPE:
-            if self._count > 1 or settings.grid:
-                raise RequestError("-o - takes one picture, and no grid. Name a file or a folder.")
+            if self._count > 1 or self._has_sheet or settings.name is not None:
+                raise RequestError("-o - takes one picture, with no grid or --name. Name a file or a folder.")
             reserve_output()
             return
-        self._destination = Destination(settings.output, several=self._count > 1, overwrite=settings.overwrite)
-        check_format(self._destination.extension, request, not settings.no_metadata)
+        if settings.name is None:
+            self._destination = Destination(settings.output, several=self._count > 1, overwrite=settings.overwrite)
+        else:
+            self._destination = NamedFiles(settings.output, settings.name, overwrite=settings.overwrite)
+        for each in sweep.requests if sweep else [request]:
+            check_format(self._destination.extension, each, not settings.no_metadata)
         self._destination.check()
 
-    def write(self, pictures: Iterable[Picture]) -> dict[str, Any]:
-        """Returns the files, as `--json` lists them."""
-        settings, destination, sheet = self._settings, self._destination, None
-        extension = destination.extension if destination else ".png"
+    def write(self, pictures: Iterable[Picture], model: str = "") -> dict[str, Any]:
+        """Returns the files, as `--json` lists them. `model` is for `--name`."""
+        settings, sweep = self._settings, self._sweep
+        extension = self._destination.extension if self._destination else ".png"
+        sheet = ContactSheet(self._count, *(axis.labels for axis in (sweep.axes if sweep else ())))
         files: dict[str, Any] = {"images": []}
 
-        def store(seed: int, data: bytes) -> None:
-            if destination is None:
-                write_piped(data)
-            path = destination.write(data) if destination else PIPE
-            files["images"].append({"path": str(path), "seed": seed})
-            written(path, f"seed {seed}")
+        def store(index: int, picture: Picture, data: bytes) -> None:
+            path = self._store(data, picture, index + 1, model)
+            swept = {"sweep": sweep.values[index]} if sweep else {}
+            files["images"].append({"path": path, "seed": picture.seed} | swept)
+            written(path, "  ".join([f"seed {picture.seed}", *(sweep.remarks(index) if sweep else ())]))
+            if settings.show and not self._has_sheet:
+                _show(picture.image)
 
         with Writer() as writer:
-            for picture in pictures:
+            for index, picture in enumerate(pictures):
                 encoder = partial(picture.encode, extension, metadata=not settings.no_metadata)
-                writer.submit(encoder, partial(store, picture.seed), picture.image.width * picture.image.height)
-                if settings.grid:
-                    sheet = sheet or ContactSheet(self._count, *picture.image.size)
+                writer.submit(encoder, partial(store, index, picture), picture.image.width * picture.image.height)
+                if self._has_sheet:
                     sheet.add(picture.image)
-        if sheet is not None:
-            beside = Destination(settings.output, several=True, label="-grid")
-            files["grid"] = str(beside.write(encode(sheet.image, extension, None)))
+        if self._has_sheet:
+            image, beside = sheet.image, Destination(settings.output, several=True, label="-grid")
+            files["grid"] = str(beside.write(encode(image, beside.extension, None)))
             written(files["grid"])
+            if settings.show:
+                _show(image)
         return files
+
+    def _store(self, data: bytes, picture: Picture, number: int, model: str) -> str:
+        if self._destination is None:
+            write_piped(data)
+            return PIPE
+        if isinstance(self._destination, NamedFiles):
+            return str(self._destination.write(data, picture.request, seed=picture.seed, number=number, model=model))
+        return str(self._destination.write(data))
+
+
+def _show(image: Image.Image) -> None:
+    """In half blocks of colour, which every terminal has, at the size of its window."""
+    from rich.console import Console
+    from rich_pixels import Pixels
+    from tqdm import tqdm
+
+    console = Console(file=terminal.results if terminal.results.isatty() else sys.stderr, force_terminal=True)
+    small = image.copy()
+    small.thumbnail((console.width, 2 * max(console.height - 2, 1)))
+    with tqdm.external_write_mode(sys.stderr):
+        console.print(Pixels.from_image(small))

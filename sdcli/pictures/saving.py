@@ -1,6 +1,5 @@
 """Where pictures go, and the threads that put them there while the device makes the next one."""
 
-import math
 import os
 import re
 from collections import deque
@@ -10,17 +9,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from PIL import Image
-
+from sdcli.errors import FileError, RequestError
 from sdcli.files import NameTaken, atomic_write, check_writable, failing_as
+from sdcli.request import Request
+
+
+def _is_folder(output: str) -> bool:
+    return not Path(output).suffix or output.endswith(("/", os.sep)) or os.path.isdir(output)
 
 
 class Destination:
     """What `--output` means: one file, or numbered names that carry on from the highest in their folder."""
 
     def __init__(self, output: str, *, several: bool, overwrite: bool = False, label: str = "") -> None:
-        path = Path(output)
-        is_folder = not path.suffix or output.endswith(("/", os.sep)) or os.path.isdir(path)
+        path, is_folder = Path(output), _is_folder(output)
         self._path = path / "sdcli.png" if is_folder else path
         self._path = self._path.with_stem(self._path.stem + label)
         self._numbered, self._overwrite = is_folder or several, overwrite
@@ -56,6 +58,36 @@ class Destination:
         return max((int(match[1]) for name in names if (match := pattern.fullmatch(name))), default=0)
 
 
+class NamedFiles:
+    """What `--name` means: names from a template, in the folder of `--output`."""
+
+    def __init__(self, output: str, template: str, *, overwrite: bool = False) -> None:
+        from sdcli.pictures.names import FreeNames, NameTemplate
+
+        if not _is_folder(output):
+            raise RequestError(f"-o {output} and --name both name the file. Give -o a folder.")
+        self._folder, self._overwrite = Path(output), overwrite
+        self._template, self._names = NameTemplate(template), FreeNames()
+        self.extension = self._template.extension or ".png"
+
+    def check(self) -> None:
+        check_writable(self._folder / f"sdcli{self.extension}", overwrite=True)
+
+    def write(self, data: bytes, request: Request, **fields: object) -> Path:
+        stem = self._template.stem(request, **fields)
+        if not (self._folder / stem).parent.resolve().is_relative_to(self._folder.resolve()):
+            raise FileError(f"{self._folder / stem} follows a link out of the output folder.")
+        while True:  # another run may take a name first
+            path = self._folder / self._names.take(stem, self.extension, self._is_taken)
+            with suppress(NameTaken):
+                with atomic_write(path, overwrite=self._overwrite) as file:
+                    file.write(data)
+                return path
+
+    def _is_taken(self, name: str) -> bool:
+        return (os.path.isdir if self._overwrite else os.path.lexists)(self._folder / name)
+
+
 class Writer:
     """Encodes several pictures at once, and stores them one by one, in order. Leaving its `with` block waits for all."""
 
@@ -83,22 +115,3 @@ class Writer:
         if failure is None:
             for stored in self._pending:
                 stored.result()
-
-
-class ContactSheet:
-    """Pictures of one size, in rows, shrunk as far as it takes to keep the sheet within 4096 pixels a side."""
-
-    _SIDE = 4096
-
-    def __init__(self, count: int, width: int, height: int) -> None:
-        self._columns = math.ceil(math.sqrt(count))
-        rows = math.ceil(count / self._columns)
-        scale = min(1, self._SIDE / (self._columns * width), self._SIDE / (rows * height))
-        self._cell = max(1, int(width * scale)), max(1, int(height * scale))
-        self._count = 0
-        self.image = Image.new("RGB", (self._columns * self._cell[0], rows * self._cell[1]), "white")
-
-    def add(self, picture: Image.Image) -> None:
-        row, column = divmod(self._count, self._columns)
-        self.image.paste(picture.resize(self._cell), (column * self._cell[0], row * self._cell[1]))
-        self._count += 1

@@ -17,7 +17,29 @@ class OutputSettings(Group):
             typer={"metavar": "PATH"},
         ),
     ] = "."
+    name: Annotated[
+        str | None,
+        Setting(
+            'Name the files, as in "{seed}-{prompt}". Fields: any setting, number, model, date, time.',
+            typer={"metavar": "TEMPLATE"},
+        ),
+    ] = None
     overwrite: Annotated[bool, Setting("Replace a named file if it exists.", ["--overwrite"])] = False
     grid: Annotated[bool, Setting("Also write a contact sheet of the pictures.", ["--grid"])] = False
+    show: Annotated[bool, Setting("Also draw the result in the terminal.", ["--show"])] = False
     no_metadata: Annotated[bool, Setting("Write no prompt or settings into the files.", ["--no-metadata"])] = False
     json: Annotated[bool, Setting("Print one JSON object, and nothing else, on standard output.", ["--json"])] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExploreSettings(Group):
+    title = "Exploring"
+
+    sweep: Annotated[
+        tuple[str, ...],
+        Setting(
+            "A picture for each value, and a labelled sheet: cfg_scale=3,7,11, seed=1-4, or prompt=fox,cat to replace "
+            "a word. A second one makes rows.",
+            typer={"metavar": "KEY=VALUES"},
+        ),
+    ] = ()

@@ -14,7 +14,8 @@ from PIL import ExifTags, Image
 from sdcli.errors import FileError, RequestError
 from sdcli.files import atomic_write
 from sdcli.pictures.reading import read_mask, read_picture
-from sdcli.pictures.saving import ContactSheet, Destination, Writer
+from sdcli.pictures.saving import Destination, Writer
+from sdcli.pictures.sheet import ContactSheet
 from sdcli.pipeline.pixels import to_image
 from tests.sdcli.support import files
 
@@ -209,9 +210,9 @@ def test_failed_write_keeps_the_old_file(failure, raised):
 
 
 def test_contact_sheet_stays_small():
-    sheet = ContactSheet(5, 4096, 2048)
+    sheet = ContactSheet(5)
     for level in range(5):
-        sheet.add(Image.new("RGB", (16, 8), (level, 0, 0)))
+        sheet.add(Image.new("RGB", (2048, 1024), (level, 0, 0)))
     assert sheet.image.size == (4095, 1364)
     assert np.array(sheet.image)[::682, ::1365, 0].tolist() == [[0, 1, 2], [3, 4, 255]]
 
