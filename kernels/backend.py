@@ -51,6 +51,14 @@ class Memory:
     host: int = 0  # pinned host memory that stands in for the card's
 
 
+@dataclass(frozen=True)
+class Duration:
+    """A stage's estimated seconds."""
+
+    setup: float  # once for each picture: step-invariant work, and loading weights that had been swapped out
+    run: float
+
+
 class Plan(Protocol):
     @property
     def layers(self) -> Sequence[Layer]: ...
@@ -81,6 +89,13 @@ class Loaded:
 class Planner(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def budget(self) -> int:
+        """The bytes that a plan may take."""
+
+    def durations(self, plan: Any) -> Mapping[str, Duration]:
+        """For each stage of a plan that this planner made."""
 
     def plan(self, stages: Mapping[str, Stage]) -> Plan:
         """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs.

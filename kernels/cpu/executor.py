@@ -11,9 +11,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from sdcli.kernels import graph, host
-from sdcli.kernels.backend import Array, Layer, Loaded, Progress, Stage
+from sdcli.kernels.backend import Array, Duration, Layer, Loaded, Progress, Stage
 from sdcli.kernels.cpu import operations
 from sdcli.kernels.cpu.convolution import Lap, convolve
+from sdcli.kernels.cpu.durations import durations
 from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan
 from sdcli.kernels.graph import Tensor
 from sdcli.kernels.weights import Floats, Weight
@@ -28,8 +29,15 @@ class CpuBackend:
         self._max_bytes = max_bytes
         self._weights = _HeldWeights()
 
+    @property
+    def budget(self) -> int:
+        return self._max_bytes or host.available_bytes() + self._weights.own_bytes
+
     def plan(self, stages: Mapping[str, Stage]) -> CpuPlan:
-        return make_plan(stages, self._max_bytes or host.available_bytes() + self._weights.own_bytes)
+        return make_plan(stages, self.budget)
+
+    def durations(self, plan: CpuPlan) -> dict[str, Duration]:
+        return durations(plan)
 
     def load(self, plan: CpuPlan, progress: Progress | None = None) -> Loaded:
         """Reads nothing yet: a network's weights are converted when it runs, in place of the last one's."""

@@ -1,16 +1,25 @@
-"""`sdcli plan`."""
+"""`sdcli plan`: whether a job fits, and how long it takes."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, get_args
+
+from typer import Option
 
 from sdcli.commands.common import ON_CPU, concession_lines, open_engine
 from sdcli.commands.console import notice, print_json, result, table
 from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
+from sdcli.commands.pipes import read_piped
+from sdcli.kernels.errors import MemoryShortage
+from sdcli.pipeline.report import MIB
 from sdcli.request import request_from
 from sdcli.settings.load import DeviceSettings, LoadSettings
+from sdcli.settings.speed import ConvMethod
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Plan
+
+_METHODS = (*(method for method in get_args(ConvMethod) if method != "auto"), "gemm", "attention")
 
 
 @spread
@@ -18,52 +27,75 @@ def plan(
     options: RequestOptions,
     model: Annotated[Given, offer(LoadSettings, without=[DeviceSettings])],
     device: Annotated[Given, offer(DeviceSettings)],
+    layers: Annotated[bool, Option("--layers", help="Also list each layer's method, scratch and time.")] = False,
     json: Json = False,
 ) -> None:
-    """Show a job's memory and methods, without running it."""
-    request = request_from(options)
+    """Say if a job fits, and how long it takes. Needs no GPU."""
+    request = request_from(read_piped(options))
     from sdcli.pipeline.device import open_planner
-    from sdcli.pipeline.report import MIB
 
     planner = open_planner(DeviceSettings(**device), notice)
     engine = open_engine({"model": "seeded:sd1", **model, **ON_CPU})
     job = engine.job(request)
-    planned = planner.plan(job.stages)
+    try:
+        planned = planner.plan(job.stages)
+    except MemoryShortage as error:
+        raise MemoryShortage(f"It does not fit on the {planner.name}: {error}") from None
+    seconds = job.estimate(planner.durations(planned))
     if not json:
-        result(_describe(planned, planner.name))
+        result(_summary(planned, planner.name, planner.budget, seconds, job.runs()))
+        if layers:
+            result(f"\n{_layer_table(planned)}")
         return
-    layers = [
+    rows = [
         {key: getattr(layer, key) for key in ("stage", "name", "method", "detail", "estimate_ms")}
         | {"scratch_mib": layer.scratch_bytes / MIB}
         for layer in planned.layers
     ]
     needs = job.needs(planned)
-    print_json({"device": planner.name, "layers": layers, "memory": needs.memory, "concessions": needs.concessions})
+    answer = {"device": planner.name, "estimate_s": sum(seconds.values()), "budget_mib": planner.budget / MIB}
+    print_json(answer | {"memory": needs.memory, "concessions": needs.concessions, "layers": rows})
 
 
-def _describe(planned: "Plan", device: str) -> str:
-    from sdcli.pipeline.report import MIB
+def _summary(planned: "Plan", device: str, budget: int, seconds: Mapping[str, float], runs: Mapping[str, int]) -> str:
+    memory = planned.memory
+    verdict = [
+        f"It fits on the {device}{', at a cost in speed' if planned.concessions else ''}.",
+        f"Memory: {_gib(memory.peak)} of the {_gib(budget)} that it may use"
+        + (f", and {_gib(memory.host)} on the host." if memory.host else "."),
+        f"Time:   about {_two_figures(sum(seconds.values()))} s for a picture, once the model is loaded.",
+        *concession_lines(planned.concessions),
+    ]
+    stages = [(name, str(runs[name]), f"{seconds[name]:,.3f}", _mib(size)) for name, size in memory.stages.items()]
+    totals = [("weights", "", "", _mib(memory.weights)), ("peak", "", "", _mib(memory.peak))]
+    return "\n\n".join(
+        ["\n".join(verdict), table(("stage", "runs", "seconds", "MiB"), stages + totals), _methods(planned)]
+    )
 
-    def mib(size: int) -> str:
-        return f"{size / MIB:,.1f}"
 
-    layers = [
-        (layer.stage, layer.name, layer.method, layer.detail, mib(layer.scratch_bytes), f"{layer.estimate_ms:.3f}")
+def _methods(planned: "Plan") -> str:
+    """How many layers take each method. Those with no arithmetic of note, such as norms, are counted together."""
+    counts = Counter((x.method if x.method in _METHODS else "other", x.stage) for x in planned.layers)
+    stages = list(planned.memory.stages)
+    rows = [[method, *(str(counts[method, stage] or "-") for stage in stages)] for method in (*_METHODS, "other")]
+    return table(["layers by method", *stages], rows)
+
+
+def _layer_table(planned: "Plan") -> str:
+    rows = [
+        (layer.stage, layer.name, layer.method, layer.detail, _mib(layer.scratch_bytes), f"{layer.estimate_ms:.3f}")
         for layer in planned.layers
     ]
-    memory, counts = planned.memory, Counter(layer.stage for layer in planned.layers)
-    times = {stage: sum(layer.estimate_ms for layer in planned.layers if layer.stage == stage) for stage in counts}
-    totals = [
-        *((stage, str(counts[stage]), f"{times[stage]:,.2f}", mib(memory.stages.get(stage, 0))) for stage in counts),
-        ("weights", "", "", mib(memory.weights)),
-        ("peak", "", "", mib(memory.peak)),
-        *([("pinned on the host", "", "", mib(memory.host))] if memory.host else []),
-    ]
-    return "\n".join(
-        [
-            table(("stage", "layer", "method", "detail", "scratch MiB", "estimated ms"), layers, text_columns=4),
-            "",
-            table((device, "layers", "estimated ms a run", "MiB"), totals),
-            *concession_lines(planned.concessions),
-        ]
-    )
+    return table(("stage", "layer", "method", "detail", "scratch MiB", "estimated ms"), rows, text_columns=4)
+
+
+def _mib(size: int) -> str:
+    return f"{size / MIB:,.1f}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _two_figures(seconds: float) -> str:
+    return f"{seconds:.2g}" if seconds < 10 else f"{seconds:,.0f}"

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from sdcli.errors import NumericError
-from sdcli.kernels.backend import Array, Backend, Plan, Program, Stage
+from sdcli.kernels.backend import Array, Backend, Duration, Plan, Program, Stage
 from sdcli.kernels.graph import Graph
 from sdcli.kernels.weights import Floats
 from sdcli.models.model import Conditioning
@@ -71,6 +71,10 @@ class Step:
         """The graphs that it runs, with how to plan them."""
         return {}
 
+    def runs(self, stage: str) -> int:
+        """How often it runs that stage for one picture."""
+        return 1
+
     def run(self, state: State, runner: Runner) -> State:
         raise NotImplementedError
 
@@ -78,9 +82,18 @@ class Step:
 class Job:
     def __init__(self, steps: Sequence[Step], graphs: Graphs, image: Image.Image | None = None) -> None:
         self._steps, self._start = list(steps), State() if image is None else State(image=image)
-        needs = [(name, stage, step.category) for step in steps for name, stage in step.stages(graphs).items()]
+        needs = [(name, stage, step) for step in steps for name, stage in step.stages(graphs).items()]
         self.stages = {name: stage for name, stage, _ in needs}  # in the order in which they first run
-        self._categories = {name: category for name, _, category in needs}
+        self._categories = {name: step.category for name, _, step in needs}
+        self._uses = [(step, name) for name, _, step in needs]
+
+    def runs(self) -> dict[str, int]:
+        """How often each stage runs for one picture."""
+        return {stage: sum(step.runs(name) for step, name in self._uses if name == stage) for stage in self.stages}
+
+    def estimate(self, durations: Mapping[str, Duration]) -> dict[str, float]:
+        """Each stage's seconds for one picture."""
+        return {name: durations[name].setup + runs * durations[name].run for name, runs in self.runs().items()}
 
     def needs(self, plan: Plan) -> Report:
         """A plan's memory and concessions. The stages of one category count as the largest of them."""

@@ -21,6 +21,7 @@ class Card:
     half_flop_per_clock: int  # summing in fp16; 0 forbids that
     bytes_per_us: float
     l2_bytes: int
+    bus_bytes_per_s: float = 24 * GIB  # from pinned host memory
     tuned: fitted.Costs | None = None
 
     @property
@@ -76,6 +77,13 @@ def tensor_rates(name: str, arch: int) -> tuple[int, int]:
     return rate // 2 if "GeForce" in name else rate, rate
 
 
+def bus_rate(arch: int) -> float:
+    """Of 16 lanes of the PCIe generation that the architecture came with. 5.0 is as measured on an H200."""
+    if arch in (87, 110, 121):  # these share the host's memory
+        return 80 * GIB
+    return (12 if arch < 80 else 24 if arch < 90 else 51) * GIB
+
+
 # Name, architecture, multiprocessors, MHz, GB/s, MiB of L2 and GiB of memory. Round figures, for plans without a GPU.
 _TYPICAL = [
     ("GeForce RTX 2080 Ti", 75, 68, 1545, 616, 5.5, 11),
@@ -91,7 +99,9 @@ _TYPICAL = [
     ("GB10", 121, 48, 2400, 273, 24, 128),
 ]
 TYPICAL_CARDS = {
-    f"sm_{arch}": Card(name, arch, multiprocessors, mhz, *tensor_rates(name, arch), gb_per_s * 1e3, int(l2_mib * MIB))
+    f"sm_{arch}": Card(
+        name, arch, multiprocessors, mhz, *tensor_rates(name, arch), gb_per_s * 1e3, int(l2_mib * MIB), bus_rate(arch)
+    )
     for name, arch, multiprocessors, mhz, gb_per_s, l2_mib, _ in _TYPICAL
 }
 TYPICAL_BYTES = {f"sm_{arch}": gib * GIB for _, arch, *_, gib in _TYPICAL}

@@ -13,7 +13,7 @@ from cupy.cuda import Event, runtime
 
 from cuda.bindings import driver as cu
 from sdcli.kernels.backend import Array
-from sdcli.kernels.cuda.plan.card import MIB, Card, tensor_rates
+from sdcli.kernels.cuda.plan.card import MIB, Card, bus_rate, tensor_rates
 from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap
 from sdcli.kernels.cuda.runtime.compiler import Compiler, compiler_version
 from sdcli.kernels.cuda.runtime.context import checked, driver_version, failure
@@ -194,4 +194,5 @@ def _describe(index: int) -> Card:
     arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     bytes_per_us = 2 * attribute("MEMORY_CLOCK_RATE") / 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     mhz, l2_bytes = attribute("CLOCK_RATE") // 1000, attribute("L2_CACHE_SIZE")
-    return Card(name, arch, attribute("MULTIPROCESSOR_COUNT"), mhz, *tensor_rates(name, arch), bytes_per_us, l2_bytes)
+    rates = tensor_rates(name, arch)
+    return Card(name, arch, attribute("MULTIPROCESSOR_COUNT"), mhz, *rates, bytes_per_us, l2_bytes, bus_rate(arch))

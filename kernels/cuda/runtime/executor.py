@@ -12,8 +12,9 @@ from math import prod
 
 import numpy as np
 
-from sdcli.kernels.backend import Array, Loaded, Progress, Stage
+from sdcli.kernels.backend import Array, Duration, Loaded, Progress, Stage
 from sdcli.kernels.cuda.plan.card import MIB, Card
+from sdcli.kernels.cuda.plan.durations import durations
 from sdcli.kernels.cuda.plan.elementwise import THREADS, WEIGHTED_SUM
 from sdcli.kernels.cuda.plan.fit import JobPlan, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
@@ -45,6 +46,9 @@ class CudaPlanner:
     @property
     def name(self) -> str:
         return self.card.name
+
+    def durations(self, plan: JobPlan) -> dict[str, Duration]:
+        return durations(self.card, plan)
 
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
         # The host's free memory changes all the time and seldom matters, so it is kept out of the first key.

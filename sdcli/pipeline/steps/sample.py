@@ -61,6 +61,10 @@ class Sample(Step):
             )
         }
 
+    def runs(self, stage: str) -> int:
+        sigmas, calls = self.of.schedule().sigmas, TRAITS[self.of.sampler].calls
+        return len(self._runs[0]) * sum(calls if target else 1 for target in sigmas[1:])
+
     @cached_property
     def _tokens(self) -> int:
         return POSITIONS * max(text.length for text in self.of.guidance.texts)
