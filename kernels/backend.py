@@ -118,6 +118,9 @@ class BackendOf(Planner, Protocol[PlanT]):
     def download(self, array: Array) -> Floats:
         """Waits for the array's values."""
 
+    def start_download(self, array: Array) -> Callable[[], Floats]:
+        """Queues the copy, and does not wait. Any thread may call the result, once, to wait for the values."""
+
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         """The sum of weight * array, over up to six terms. All arrays have one shape."""
 

@@ -1,7 +1,7 @@
 """Running planned graphs with NumPy."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from time import perf_counter
@@ -50,6 +50,9 @@ class CpuBackend:
 
     def download(self, array: Array) -> Floats:
         return np.array(array)
+
+    def start_download(self, array: Array) -> Callable[[], Floats]:
+        return lambda: self.download(array)
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         total = np.zeros(terms[0][1].shape, np.float32)

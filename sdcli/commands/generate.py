@@ -1,16 +1,18 @@
 """`sdcli txt2img` and `sdcli img2img`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
 from sdcli.commands.common import describe, open_engine
-from sdcli.commands.console import PicturesBar, print_json, summary
+from sdcli.commands.console import PicturesBar, notice, print_json, summary
 from sdcli.commands.earlier import Earlier
 from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.errors import RequestError
+from sdcli.pipeline.events import Listener
 from sdcli.request import Request
 from sdcli.settings.hires import HiresSettings
 from sdcli.settings.output import ExploreSettings, OutputSettings
@@ -58,12 +60,16 @@ def _generate(
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
     from sdcli.commands.sweep import sweep
+    from sdcli.pipeline.preview import PreviewFile, check_preview
 
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options)
     swept = sweep(explore.sweep, options, earlier.request) if explore.sweep else None
     requests = swept.requests if swept else [earlier.request(options)]
     outputs = Outputs(output, requests[0], swept)
+    if explore.preview:
+        in_use = [output.output, source, *requests[0].named("picture")]
+        check_preview(explore.preview, in_use, overwrite=output.overwrite)
 
     report = Report()
     with report.timing("load"):
@@ -75,8 +81,9 @@ def _generate(
             for request in requests:
                 checker.files(request)
     count, hires = sum(each.batch_count for each in requests), any(each.hires for each in requests)
-    with PicturesBar(count, hires=hires) as bar:
-        files = outputs.write(_draw(engine, requests, report, bar), engine.model.name)
+    previews = PreviewFile(explore.preview, engine.model.family.name, notice) if explore.preview else nullcontext()
+    with previews as listen, PicturesBar(count, hires=hires) as bar:
+        files = outputs.write(_draw(engine, requests, report, bar, listen), engine.model.name)
     report.timings["total_s"] = perf_counter() - started
     if output.json:
         print_json(files | {"conv_method": requests[0].conv_method} | vars(report))
@@ -84,8 +91,10 @@ def _generate(
         summary(describe(report))
 
 
-def _draw(engine: "Engine", requests: Sequence[Request], report: "Report", bar: PicturesBar) -> Iterator["Picture"]:
+def _draw(
+    engine: "Engine", requests: Sequence[Request], report: "Report", bar: PicturesBar, listen: Listener | None
+) -> Iterator["Picture"]:
     for request in requests:
-        for picture in engine.stream(request, report, bar):
+        for picture in engine.stream(request, report, bar, listen=listen):
             bar.finish_one()
             yield picture

@@ -4,7 +4,7 @@ import csv
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import product
 from math import prod
@@ -76,7 +76,12 @@ def sweep(typed: Sequence[str], asked: Mapping[str, Any], build: Callable[[Mappi
             settings |= {name: _replaced(settings.get(name, text), words) for name, text in prompts.items()}
         cells.append(settings)
         values.append(dict(zip(names, reversed(cell), strict=True)))
-    return Sweep(axes, [build(shared | cell) for cell in cells], values, cells)
+    subseed = secrets.randbelow(RANDOM_SEEDS)
+    requests = [
+        replace(request, subseed=subseed) if request.subseed_strength and request.subseed is None else request
+        for request in (build(shared | cell) for cell in cells)
+    ]
+    return Sweep(axes, requests, values, cells)
 
 
 def _axis(text: str, prompts: Sequence[str]) -> Axis:
@@ -97,7 +102,7 @@ def _axis(text: str, prompts: Sequence[str]) -> Axis:
         values = [value for item in items if item or key in _PROMPTS for value in _values(setting, item)]
         if not values:
             raise RequestError(f"--sweep {key} has no values.")
-        if key == "seed":  # a random one is drawn now, so that its whole row or column shares it
+        if key in ("seed", "subseed"):  # a random one is drawn now, so that its whole row or column shares it
             values = [secrets.randbelow(RANDOM_SEEDS) if setting.check(seed) is None else seed for seed in values]
         return Axis(key, values)
     if any(_finder([typed_key]).search(prompt) for prompt in prompts):

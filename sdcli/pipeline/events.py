@@ -17,6 +17,7 @@ class ProgressEvent:
     done: int
     total: int
     estimate: Callable[[], "Floats"] | None = None  # fetches the clean latent as the sampler now expects it
+    start_estimate: Callable[[], Callable[[], "Floats"]] | None = None  # the same, with the waiting left for later
 
 
 @dataclass(frozen=True)

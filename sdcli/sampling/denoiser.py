@@ -69,6 +69,10 @@ class Denoiser:
         assert self._latest is not None
         return self.backend.download(self._latest.denoised)
 
+    def start_estimate(self) -> Callable[[], Floats]:
+        assert self._latest is not None
+        return self.backend.start_download(self._latest.denoised)
+
     def _denoised(self, x: Array, sigma: float, outputs: Sequence[Term]) -> Array:
         mix, spread = self.backend.weighted_sum, hypot(sigma, 1)
         of_x, of_output = {"eps": (1, -sigma), "v": (spread**-2, -sigma / spread), "x0": (0, 1)}[self.prediction]

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from sdcli.settings.declare import Group, Setting
@@ -43,3 +44,7 @@ class ExploreSettings(Group):
             typer={"metavar": "KEY=VALUES"},
         ),
     ] = ()
+    preview: Annotated[
+        Path | None,
+        Setting("Keep rewriting this small picture during sampling.", names="path", typer={"metavar": "FILE"}),
+    ] = None

@@ -45,6 +45,12 @@ def test_values_and_ranges(typed, values):
     assert [getattr(request, key) for request in swept(typed)] == values
 
 
+def test_random_seeds_are_shared():
+    requests = swept("subseed_strength=0.1,0.5", "seed=-1,-1")
+    assert len({each.subseed for each in requests} - {None}) == 1 and len({each.seed for each in requests}) == 2
+    assert requests[0].seed == requests[1].seed is not None
+
+
 def test_words_are_replaced_whole_and_at_once():
     requests = swept("prompt=cat,red fox", "red=red,blue", prompt="a red cat, cathedral", negative_prompt="cat")
     assert [request.prompt.removesuffix(", cathedral") for request in requests] == [

@@ -1,10 +1,12 @@
 """The CUDA back end."""
 
+import ctypes
 import os
 import platform
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -19,7 +21,7 @@ from sdcli.kernels.cuda.plan.elementwise import THREADS, WEIGHTED_SUM
 from sdcli.kernels.cuda.plan.fit import JobPlan, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.cuda.plan.stage import ANY_SIZE, FusedGraph, StagePlan
-from sdcli.kernels.cuda.runtime.gpu import Gpu
+from sdcli.kernels.cuda.runtime.gpu import Allocation, Gpu
 from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
@@ -65,6 +67,7 @@ class CudaBackend(CudaPlanner):
         self._free_bytes = -MARGIN
         self._unpinnable = ANY_SIZE  # the least that the host has refused to pin
         self._kernels: set[Kernel] = set()
+        self._pinned = defaultdict[int, list[Allocation]](list)  # idle, by size. Freeing one would wait for the card
         self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
         self._stages_of = weakref.WeakKeyDictionary[JobPlan, Mapping[str, Stage]]()
         self._stored = frozenset[Stored]()  # of the last job planned
@@ -99,6 +102,7 @@ class CudaBackend(CudaPlanner):
     def close(self) -> None:
         self._forget_plans()
         self._memory.release()
+        self._pinned.clear()
 
     def load(self, plan: JobPlan, progress: Progress | None = None) -> Loaded:
         while True:
@@ -183,6 +187,25 @@ class CudaBackend(CudaPlanner):
         self._device.copy(values.ctypes.data, self._device.address_of(array), values.nbytes)
         self._device.synchronize()
         return values
+
+    def start_download(self, array: Array) -> Callable[[], Floats]:
+        """Through pinned memory, since a copy to pageable memory makes the caller wait."""
+        device, shape, nbytes = self._device, array.shape, 4 * prod(array.shape)
+        device.enter()
+        idle = self._pinned[nbytes]
+        pinned = idle.pop() if idle else device.allocate(nbytes, on_host=True)
+        device.copy(pinned.ptr, device.address_of(array), nbytes)
+        await_copy = device.record_event()
+
+        def finish() -> Floats:
+            device.enter()
+            await_copy()
+            values = np.empty(shape, np.float32)
+            ctypes.memmove(values.ctypes.data, pinned.ptr, nbytes)
+            idle.append(pinned)
+            return values
+
+        return finish
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         self._device.enter()

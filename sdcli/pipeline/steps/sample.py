@@ -93,7 +93,7 @@ class Sample(Step):
         runner.emit(ProgressEvent(self.name, 0, steps))
         for done, latest in enumerate(samplers.sample(of.sampler, process, x, schedule.sigmas), 1):
             x = latest
-            runner.emit(ProgressEvent(self.name, done, steps, denoiser.estimate))
+            runner.emit(ProgressEvent(self.name, done, steps, denoiser.estimate, denoiser.start_estimate))
         runner.report.steps += steps
         return replace(state, values=runner.download(self.name, x) * np.float32(schedule.of_result))
 

@@ -1,5 +1,7 @@
 """What the back end interface promises about arrays and repeated runs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,14 @@ from sdcli.kernels.graph import linear, placeholder
 from tests.kernels.support import assert_within, load, normal, rounding, summing, upload, weight
 
 SHAPE = (2, 3, 5, 8)
+
+
+def test_downloads_that_were_started_together_finish_on_another_thread(backend):
+    values = np.random.default_rng(0).standard_normal((5, 1, 7, 3, 4), np.float32)
+    with ThreadPoolExecutor(1) as other:
+        for some in (values[:2], values[2:]):  # the second round reuses the first one's pinned memory
+            started = [backend.start_download(backend.upload(each)) for each in some]
+            assert np.array_equal([other.submit(finish).result() for finish in started], some)
 
 
 def test_arrays_are_copies_in_full_precision(backend):
