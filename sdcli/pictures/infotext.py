@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 STEPS_LINE = re.compile(r"^[^\S\n]*+steps:\s*+[0-9]", re.IGNORECASE | re.MULTILINE)
-_NEGATIVE = re.compile(r"^negative prompt:", re.IGNORECASE | re.MULTILINE)
+_NEGATIVE = re.compile(r"^negative\sprompt:", re.IGNORECASE | re.MULTILINE)
 _TEMPLATE = re.compile(r"^(negative )?template:", re.IGNORECASE | re.MULTILINE)  # the prompts before their wildcards
-_KEY = re.compile(r"\s*+(\w[\w \-/]*+):\s*+")
+_KEY = re.compile(r"\s*+(\w[\w \xa0\-/]*+):\s*+")
 _MAX_PAIRS = 500
 
 
@@ -33,7 +33,7 @@ def join(prompt: str, negative_prompt: str, pairs: Iterable[tuple[str, object]])
 
 def _defused(prompt: str) -> str:
     """Readers look for these two labels. A space before the colon hides them, and leaves the tokens as they are."""
-    return re.sub("(?i)(Negative prompt|Steps):", r"\1 :", CONTROL_CODES.sub(" ", prompt))
+    return re.sub(r"(?i)(Negative\sprompt|Steps):", r"\1 :", CONTROL_CODES.sub(" ", prompt))
 
 
 def _quoted(value: object) -> str:

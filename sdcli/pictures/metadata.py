@@ -20,6 +20,7 @@ from sdcli.settings.declare import InputPicture
 
 UNICODE, OURS = b"UNICODE\0", b"sdcli\0"  # the first bytes of EXIF's UserComment and MakerNote
 _MAX_TEXT = 1 << 20
+_COPYING_MARKS = re.compile(r"^```\w*\r?$|\x1b\[[0-9;]*m|[\ufeff\x1a\0]", re.MULTILINE)  # of chats, terminals, Windows
 _OTHER_FORMATS = {  # what shows them, among the names and contents of a picture's texts
     "SwarmUI's settings": "sui_image_params",
     "InvokeAI's settings": "^(invokeai_|sd-metadata|Dream)",
@@ -54,9 +55,9 @@ def metadata_from(data: bytes, label: str) -> Metadata:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise FileError(f"{label} is neither a picture nor text in UTF-8 or UTF-16. Save it as UTF-8.") from None
+    text = _COPYING_MARKS.sub("", text).replace("\xa0", " ")
     if len(STEPS_LINE.findall(text)) > 1:
         raise FileError(f"{label} holds the settings of several pictures. Keep those of one.")
-    text = re.sub(r"(?m)^```\w*\r?$|[\ufeff\x1a]", "", text)  # as copied from a chat, or joined by Windows' `copy`
     return _from_texts({"parameters": re.sub(r"(?i)^\s*+(positive )?prompt:", "", text)}, label)
 
 

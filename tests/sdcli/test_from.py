@@ -129,6 +129,11 @@ def test_text_in_any_unicode(encoding):
         assert metadata_from(data, "it").parameters == TEXT
 
 
+def test_text_as_copied_from_a_page_or_a_terminal():
+    for text in (TEXT.replace(" ", "\xa0"), f"```text\n{TEXT}\n```", TEXT.replace("Steps", "\x1b[1mSteps\x1b[0m")):
+        assert metadata_from(text.encode(), "it").record() == parameters.read(TEXT)
+
+
 def test_where_stable_diffusion_cpp_keeps_its_text():
     png(parameters=TEXT.encode().decode("latin-1"))
     Image.new("RGB", (8, 8)).save("in.jpg", comment=b"parameters\0" + TEXT.encode())
