@@ -83,6 +83,11 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class LeakyRelu:
+    slope: float | Weight  # below zero. With one for each channel, this is PReLU
+
+
+@dataclass(frozen=True)
 class Geglu:
     """The first half of the channels, times GELU of the second."""
 
@@ -90,6 +95,8 @@ class Geglu:
 @dataclass(frozen=True)
 class Add:
     """The second input has the first one's shape, or is a vector: one for each image, or one for all."""
+
+    gain: float = 1.0  # on the second
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,14 @@ class Resample:
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    """large[y zoom + dy, x zoom + dx, c] = small[y, x, (c zoom + dy) zoom + dx], read either way."""
+
+    zoom: int
+    enlarges: bool
+
+
+@dataclass(frozen=True)
 class Attention:
     """Inputs: queries, keys, values and, optionally, each batch row's number of keys. Pixels are the tokens."""
 
@@ -130,7 +145,10 @@ class Sinusoid:
     width: int
 
 
-Op = Input | Conv | GroupNorm | LayerNorm | Activation | Geglu | Add | Concat | Slice | Resample | Attention | Sinusoid
+Op = (
+    Input | Conv | GroupNorm | LayerNorm | Activation | LeakyRelu | Geglu | Add | Concat | Slice | Resample | Shuffle
+    | Attention | Sinusoid
+)  # fmt: skip
 
 _serials = count()
 
@@ -153,12 +171,18 @@ class Tensor:
                 return (weight, bias) if bias else (weight,)
             case GroupNorm(scale, shift) | LayerNorm(scale, shift):
                 return scale, shift
+            case LeakyRelu(Weight() as slopes):
+                return (slopes,)
         return ()
 
     def __add__(self, other: "Tensor") -> "Tensor":
+        return self.plus(other)
+
+    def plus(self, other: "Tensor", gain: float = 1.0) -> "Tensor":
+        """self + gain * other"""
         vectors = [Shape(batch, 1, 1, self.channels) for batch in (1, self.shape.batch)]
         _require(other.shape in (self.shape, *vectors), f"cannot add {other.shape} to {self.shape}")
-        return Tensor(Add(), (self, other), self.shape)
+        return Tensor(Add(gain), (self, other), self.shape)
 
     def __getitem__(self, slices: slice | tuple[slice, ...]) -> "Tensor":
         """A view, as in NumPy. Steps are positive, and 1 along the channels."""
@@ -252,6 +276,11 @@ def silu(x: Tensor) -> Tensor:
     return activate(x, "silu")
 
 
+def leaky_relu(x: Tensor, slope: float | Weight) -> Tensor:
+    _require(not isinstance(slope, Weight) or slope.shape == (x.channels,), f"the slopes do not fit {x.shape}")
+    return Tensor(LeakyRelu(slope), (x,), x.shape)
+
+
 def geglu(x: Tensor) -> Tensor:
     _require(x.channels % 2 == 0, "GEGLU needs an even number of channels")
     return Tensor(Geglu(), (x,), x.shape._replace(channels=x.channels // 2))
@@ -266,6 +295,18 @@ def upsample(x: Tensor, height: int, width: int) -> Tensor:
     """Nearest neighbour, to twice each side or one less."""
     _require(((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], f"{height}x{width} does not double {x.shape}")
     return Tensor(Resample(zoom=2), (x,), x.shape._replace(height=height, width=width))
+
+
+def pixel_shuffle(x: Tensor, zoom: int) -> Tensor:
+    batch, height, width, channels = x.shape
+    _require(channels % zoom**2 == 0, f"cannot spread {x.shape} by {zoom}")
+    return Tensor(Shuffle(zoom, True), (x,), Shape(batch, height * zoom, width * zoom, channels // zoom**2))
+
+
+def pixel_unshuffle(x: Tensor, zoom: int) -> Tensor:
+    batch, height, width, channels = x.shape
+    _require(height % zoom == width % zoom == 0, f"cannot gather {x.shape} by {zoom}")
+    return Tensor(Shuffle(zoom, False), (x,), Shape(batch, height // zoom, width // zoom, channels * zoom**2))
 
 
 def wrap(x: Tensor, border: int) -> Tensor:

@@ -186,16 +186,20 @@ def _compute(tensor: Tensor, method: str, inputs: list[Floats], weights: list[Fl
             return operations.layer_norm(op.eps, x, *weights)
         case graph.Activation():
             return operations.activate(op.function, x)
+        case graph.LeakyRelu(slope):
+            return operations.leaky_relu(x, weights[0] if isinstance(slope, Weight) else slope)
         case graph.Geglu():
             return operations.geglu(x)
         case graph.Add():
-            return x + inputs[1]
+            return operations.add(op.gain, *inputs)
         case graph.Concat():
             return np.concatenate(inputs, axis=3)
         case graph.Slice():
             return operations.view(op, tensor.shape, x)
         case graph.Resample():
             return operations.resample(op, tensor.shape, x)
+        case graph.Shuffle():
+            return operations.shuffle(op, tensor.shape, x)
         case graph.Attention():
             return operations.attention(op, *inputs)
         case graph.Sinusoid():

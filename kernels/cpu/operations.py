@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sdcli.kernels.graph import Attention, Function, GroupNorm, Resample, Shape, Slice
+from sdcli.kernels.graph import Attention, Function, GroupNorm, Resample, Shape, Shuffle, Slice
 from sdcli.kernels.weights import Floats
 
 PIECE_FLOATS = 1 << 16  # a few temporaries of this size stay in the L2 cache
@@ -57,6 +57,19 @@ _FUNCTIONS: dict[Function, Callable[[Floats], Floats]] = {
 
 def activate(function: Function, x: Floats) -> Floats:
     return _by_rows(_FUNCTIONS[function], x, x.shape[3])
+
+
+def leaky_relu(x: Floats, slope: float | Floats) -> Floats:
+    slopes = np.asarray(slope, np.float32)
+    return _by_rows(lambda rows: np.maximum(rows, 0) + np.minimum(rows, 0) * slopes, x, x.shape[3])
+
+
+def add(gain: float, x: Floats, other: Floats) -> Floats:
+    if gain == 1:
+        return x + other
+    out: Floats = np.broadcast_to(other, x.shape) * np.float32(gain)
+    out += x
+    return out
 
 
 def geglu(x: Floats) -> Floats:
@@ -132,6 +145,13 @@ def resample(op: Resample, shape: Shape, x: Floats) -> Floats:
     rows, columns = ((np.arange(shape[axis]) - op.border) // op.zoom % x.shape[axis] for axis in (1, 2))
     picked: Floats = x[np.ix_(images, rows, columns)]
     return picked
+
+
+def shuffle(op: Shuffle, shape: Shape, x: Floats) -> Floats:
+    if op.enlarges:
+        return x.reshape(*x.shape[:3], -1, op.zoom, op.zoom).transpose(0, 1, 4, 2, 5, 3).copy().reshape(shape)
+    blocks = x.reshape(shape.batch, shape.height, op.zoom, shape.width, op.zoom, -1)
+    return blocks.transpose(0, 1, 3, 5, 2, 4).copy().reshape(shape)
 
 
 def sinusoid(width: int, t: Floats) -> Floats:

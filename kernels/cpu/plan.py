@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from re import sub
 
 from sdcli.kernels import formats
 from sdcli.kernels.backend import Layer, Memory, Method, Stage
@@ -17,6 +18,7 @@ from sdcli.kernels.graph import (
     GroupNorm,
     Input,
     LayerNorm,
+    LeakyRelu,
     Padding,
     Tensor,
     textbook_flop,
@@ -32,7 +34,7 @@ FLOATS_PER_MS = 4e6  # read or written by one NumPy pass
 THREADED_FLOP = 150e6
 
 # Floats that NumPy reads and writes for each one of a result, where that is not two.
-_TRAFFIC = {GroupNorm: 10, LayerNorm: 10, Activation: 8, Geglu: 24}
+_TRAFFIC = {GroupNorm: 10, LayerNorm: 10, Activation: 8, LeakyRelu: 6, Geglu: 24}
 _SCORE_TRAFFIC = 4
 _UNPACK_TRAFFIC = 8
 _PIECES_ALIVE = 6
@@ -148,7 +150,7 @@ def _flop_of_one_product(tensor: Tensor, method: str) -> int:
 
 def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]) -> tuple[Layer, ...]:
     op, weights = tensor.op, tensor.weights
-    kind = op.function if isinstance(op, Activation) else type(op).__name__.lower().replace("norm", "_norm")
+    kind = op.function if isinstance(op, Activation) else sub("(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
     name = weights[0].stored.name.removesuffix(".weight") if weights else kind
     touched = sum(prod(each.shape) for each in (tensor, *tensor.inputs)) + sum(prod(w.shape) for w in weights)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, Moments, View, ceil_div, round_up
 from sdcli.kernels.cuda.plan.tiling import Problem
-from sdcli.kernels.graph import Function, GroupNorm, Resample, Shape
+from sdcli.kernels.graph import Function, GroupNorm, Resample, Shape, Shuffle
 
 THREADS, ROWS = 256, 4
 
@@ -18,6 +18,13 @@ ACTIVATIONS: dict[Function | None, tuple[float, ...]] = {
 }
 
 WEIGHTED_SUM = Kernel.of("elementwise.cu", "weighted_sum", "WeightedSum")
+
+
+class Leak(NamedTuple):
+    """As in common.cuh."""
+
+    of_channel: Address | int = 0
+    of_all: float = 0
 
 
 class ChannelMoments(NamedTuple):
@@ -42,13 +49,15 @@ def pointwise(
     resample: Resample | None = None,
     affine: Address | None = None,
     others: Sequence[View] = (),
+    gain: float = 1.0,
     function: Function | None = None,
     gated: bool = False,
+    leak: Leak | None = None,
 ) -> Launch:
     x, (zoom, border) = sources[0], (resample.zoom, resample.border) if resample else (1, 0)
     fields: dict[str, object] = dict(
         sources=list(sources), others=list(others), affine=affine, affine_channels=round_up(out.channels, 64),
-        activation=ACTIVATIONS[function], gated=gated, zoom_bits=zoom - 1,
+        activation=ACTIVATIONS[function], gated=gated, gain=gain, leak=leak, zoom_bits=zoom - 1,
         origin_y=-border % (zoom * x.height), origin_x=-border % (zoom * x.width),
         batch=x.batch, height=x.height, width=x.width,
     )  # fmt: skip
@@ -69,6 +78,12 @@ def convert(x: View, out: View, channels: int, types: tuple[str, str] = ("half",
     return Launch(
         Kernel.of("elementwise.cu", "convert", "Convert", *types), grid, THREADS, dict(x=x, out=out, channels=channels)
     )
+
+
+def shuffle(x: View, out: View, op: Shuffle) -> Launch:
+    grid = (ceil_div(out.width * out.pixel_stride, THREADS), out.height, out.batch)
+    fields = dict(x=x, out=out, pitch=out.pixel_stride, zoom=op.zoom, enlarges=op.enlarges)
+    return Launch(Kernel.of("elementwise.cu", "shuffle", "Shuffle"), grid, THREADS, fields)
 
 
 def sinusoid(t: View, out: View, width: int) -> Launch:

@@ -18,6 +18,7 @@ from sdcli.kernels.graph import (
     GroupNorm,
     Input,
     LayerNorm,
+    LeakyRelu,
     Resample,
     Slice,
     Tensor,
@@ -38,7 +39,7 @@ def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
         match node.op, nodes[node.inputs[0]]:
             case Activation("silu"), Normalize(silu=False) as norm:
                 nodes[tensor] = replace(norm, silu=True)
-            case Activation(function), Product(activation=None) as product:
+            case Activation(function) | (LeakyRelu() as function), Product(activation=None) as product:
                 nodes[tensor] = replace(product, activation=function)
             case Geglu(), Product(is_bare=True) as product if tensor.channels % 16 == 0:
                 nodes[tensor] = replace(product, activation="gelu", gated=True)
@@ -54,17 +55,17 @@ def fold_sums(nodes: Nodes, readers: Counter[Tensor]) -> None:
     for tensor, node in nodes.items():
         if not (isinstance(node, Plain) and isinstance(node.op, Add)):
             continue
-        hosts = [
-            (p, b) for a, b in (node.inputs, node.inputs[::-1]) if a.shape == tensor.shape and (p := open_product(a))
-        ]
+        gain = node.op.gain
+        orders = [node.inputs, node.inputs[::-1]] if gain == 1 else [node.inputs]
+        hosts = [(p, b) for a, b in orders if a.shape == tensor.shape and (p := open_product(a))]
         if not hosts:
             continue
         host, other = min(hosts, key=lambda pair: pair[0].is_linear)
         guest = open_product(other)
-        if guest and other.shape == tensor.shape and _is_shortcut(guest, host):
+        if guest and gain == 1 and other.shape == tensor.shape and _is_shortcut(guest, host):
             nodes[tensor] = replace(host, shortcut=guest.conv, shortcut_sources=guest.sources)
         elif len(host.addends) < 2:
-            nodes[tensor] = replace(host, addends=(*host.addends, other))
+            nodes[tensor] = replace(host, addends=(*host.addends, other), gains=(*host.gains, gain))
 
 
 def _is_shortcut(guest: Product, host: Product) -> bool:
@@ -105,7 +106,7 @@ def fold_group_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
 def fold_upsampling(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """4/9 of the work, and no large tensor. It holds only where both sides exactly double."""
     for tensor, node in nodes.items():
-        if not (isinstance(node, Product) and node.is_bare and not node.group_norm):
+        if not isinstance(node, Product) or node.shortcut or node.addends or node.gated or node.group_norm:
             continue
         match (node.conv.window, node.conv.stride, node.conv.padding), nodes[node.sources[0]]:
             case ((3, 3), 1, (1, 1, 1, 1)), Plain(Resample(zoom=2), (small,)):

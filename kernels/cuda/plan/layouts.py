@@ -48,6 +48,24 @@ class NormVectors:
 
 
 @dataclass(frozen=True)
+class Leaks:
+    """A PReLU's slopes less one, in fp32."""
+
+    slopes: Weight
+
+    @property
+    def name(self) -> str:
+        return self.slopes.stored.name
+
+    @property
+    def nbytes(self) -> int:
+        return round_up(4 * (self.slopes.shape[0] + WIDEST_TILE), ALIGNMENT)
+
+    def head(self) -> Floats:
+        return padded(self.slopes.values() - 1, self.nbytes // 4)
+
+
+@dataclass(frozen=True)
 class Part:
     """One stored weight in a matrix, and what the packing kernel needs of it: its payload."""
 
@@ -232,4 +250,4 @@ class Matrix:
         ]  # fmt: skip
 
 
-WeightLayout = Matrix | NormVectors
+WeightLayout = Matrix | NormVectors | Leaks

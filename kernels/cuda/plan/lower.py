@@ -9,14 +9,16 @@ from sdcli.kernels.backend import Layer
 from sdcli.kernels.cuda.plan import elementwise, estimates
 from sdcli.kernels.cuda.plan.attention import attend
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.elementwise import ChannelMoments
+from sdcli.kernels.cuda.plan.elementwise import ChannelMoments, Leak
 from sdcli.kernels.cuda.plan.fuse import unrepeated
+from sdcli.kernels.cuda.plan.homes import find_homes
 from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
-from sdcli.kernels.cuda.plan.layouts import Matrix, NormVectors, WeightLayout
+from sdcli.kernels.cuda.plan.layouts import Leaks, Matrix, NormVectors, WeightLayout
 from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, RowSum
 from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Tensor
+from sdcli.kernels.weights import Weight
 
 LONGEST_LAUNCH_MS = 200  # a display's watchdog resets the card after 2 s
 
@@ -39,6 +41,8 @@ class Lowering:
         self._card, self._stage, self._nodes, self._streamed = card, stage, nodes, streamed
         self._name = ""  # of the last weight met, which also names the passes that follow it
         self._views: dict[Tensor, View] = {}
+        self._homes = find_homes(nodes)
+        self._wholes = {whole: View.halves(whole.shape) for whole, _ in self._homes.values()}
         self._floats = {tensor: View.floats(tensor.shape) for tensor in graph.inputs.values()}
         self.inputs = {name: self._floats[tensor] for name, tensor in graph.inputs.items()}
         self._row_moments: dict[Tensor, Moments] = {}
@@ -111,6 +115,15 @@ class Lowering:
         self._name = layout.name.removesuffix(".weight")
         return Address(layout)
 
+    def _place_of(self, tensor: Tensor) -> View:
+        if tensor not in self._homes:
+            return View.halves(tensor.shape)
+        whole, first_channel = self._homes[tensor]
+        return self._wholes[whole].part((0, 0, 0, first_channel), tensor.shape)
+
+    def _leak(self, op: ops.LeakyRelu) -> Leak:
+        return Leak(self._use(Leaks(op.slope))) if isinstance(op.slope, Weight) else Leak(of_all=op.slope - 1)
+
     def _flat(self, view: View) -> View:
         if not view.is_flat:
             scattered, view = view, View.halves(view.shape)
@@ -130,7 +143,7 @@ class Lowering:
             self._floats[tensor] = self._floats[inputs[0]].part(op.start, tensor.shape, op.step, itemsize=4)
         if tensor not in self._read_as_halves:
             return
-        out, views = View.halves(tensor.shape), [self._views[t] for t in inputs if t in self._views]
+        out, views = self._place_of(tensor), [self._views[t] for t in inputs if t in self._views]
         match op:
             case ops.Input(name):
                 self._name = name
@@ -144,6 +157,10 @@ class Lowering:
                 out = views[0]._replace(image_stride=0, batch=out.batch)
             case ops.Resample():
                 self._emit("resample", elementwise.pointwise(views, out, resample=op))
+            case ops.Shuffle():
+                self._emit("shuffle", elementwise.shuffle(views[0], out, op))
+            case ops.Concat() if tensor in self._homes:
+                pass
             case ops.Concat() if views[0].channels % 8 == 0:
                 self._emit("copy", elementwise.pointwise(views, out))
             case ops.Concat():
@@ -153,8 +170,11 @@ class Lowering:
                     "copy",
                     elementwise.convert(views[1], out.part((0, 0, 0, split), out.shape), out.pixel_stride - split),
                 )
-            case ops.Add():
-                self._emit("add", elementwise.pointwise(views[:1], out, others=[views[1].broadcast(out.shape)]))
+            case ops.Add(gain):
+                other = views[1].broadcast(out.shape)
+                self._emit("add", elementwise.pointwise(views[:1], out, others=[other], gain=gain))
+            case ops.LeakyRelu():
+                self._emit("leaky relu", elementwise.pointwise(views, out, leak=self._leak(op)))
             case ops.Activation(function):
                 self._emit(function, elementwise.pointwise(views, out, function=function))
             case ops.Geglu():
@@ -220,7 +240,7 @@ class Lowering:
         return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
 
     def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:
-        card, whole, result = self._card, Problem.of(node, tensor), View.halves(tensor.shape)
+        card, whole, result = self._card, Problem.of(node, tensor), self._place_of(tensor)
         problem = choice.recast(whole)
         windowed, shortcuts = ([self._views[t] for t in group] for group in (node.sources, node.shortcut_sources))
         addends = [self._views[addend].broadcast(tensor.shape) for addend in node.addends]
@@ -231,9 +251,14 @@ class Lowering:
         if node.is_linear:
             windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
 
+        epilogue: dict[str, object] = (
+            dict(leak=self._leak(node.activation))
+            if isinstance(node.activation, ops.LeakyRelu)
+            else dict(activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
+        )
         layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.depth(problem)
         fields, transfers = self._weights(Matrix(node.convs, node.shortcut, node.layer_norm, *layout))
-        fields |= dict(affine=affine, activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
+        fields |= epilogue | dict(affine=affine, gains=node.gains)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
             rows = self._row_moments[image]
@@ -298,6 +323,7 @@ def _joined(sources: Sequence[Tensor]) -> ops.Shape:
 
 def _describe(node: Product, problem: Problem, choice: Choice) -> str:
     out, tile = problem.out, choice.tile
+    activation = "leaky relu" if isinstance(node.activation, ops.LeakyRelu) else str(node.activation)
     features = {
         f"{choice.splits} splits": choice.splits > 1,
         f"bands of {choice.band}": 0 < choice.band < out.height,
@@ -308,7 +334,7 @@ def _describe(node: Product, problem: Problem, choice: Choice) -> str:
         "stacked rows": node.stacks_rows,
         "shortcut": node.shortcut,
         "sum": node.addends,
-        "geglu" if node.gated else str(node.activation): node.activation,
+        "geglu" if node.gated else activation: node.activation,
     }
     size = f"{out.batch}x{out.height}x{out.width} {problem.source.channels}>{out.channels}"
     return ", ".join([size, f"tile {tile.rows}x{tile.columns}", *(name for name, used in features.items() if used)])

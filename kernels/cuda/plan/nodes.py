@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdcli.kernels.graph import Conv, Function, GroupNorm, LayerNorm, Op, Tensor
+from sdcli.kernels.graph import Conv, Function, GroupNorm, LayerNorm, LeakyRelu, Op, Tensor
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Product:
-    """activation(convs(prologue(sources)) + shortcut(shortcut_sources) + addends)"""
+    """activation(convs(prologue(sources)) + shortcut(shortcut_sources) + gains * addends)"""
 
     convs: tuple[Conv, ...]  # their outputs lie side by side
     sources: tuple[Tensor, ...]  # and so do these
@@ -33,7 +33,8 @@ class Product:
     shortcut: Conv | None = None
     shortcut_sources: tuple[Tensor, ...] = ()
     addends: tuple[Tensor, ...] = ()
-    activation: Function | None = None
+    gains: tuple[float, ...] = ()  # of each addend
+    activation: Function | LeakyRelu | None = None
     gated: bool = False  # GEGLU
 
     @property

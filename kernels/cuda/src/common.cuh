@@ -78,7 +78,7 @@ DEVICE void load_floats(float (&out)[N], const float* from) {
   }
 }
 
-// Every activation is x (1 + tanh(x q(x^2))) / 2, for some quadratic q. All zero stands for none.
+// Every smooth activation is x (1 + tanh(x q(x^2))) / 2, for some quadratic q. All zero stands for none.
 struct Activation {
   float q0, q1, q2;
 };
@@ -88,6 +88,22 @@ DEVICE float activate(float x, const Activation& f) {
   const float h = 0.5f * x;
   return fmaf(h, fast_tanh(x * fmaf(square, fmaf(square, f.q2, f.q1), f.q0)), h);
 }
+
+// A leaky ReLU is x + leak min(x, 0), where the leak is its slope less one. All zero stands for none.
+struct Leak {
+  const float* of_channel;
+  float of_all;
+};
+
+DEVICE bool is_set(const Leak& leak) { return leak.of_channel || leak.of_all != 0; }
+
+DEVICE void load_leaks(float (&out)[8], const Leak& leak, int channel) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) out[i] = leak.of_all;
+  if (leak.of_channel) load_floats(out, leak.of_channel + channel);
+}
+
+DEVICE float rectify(float x, float leak) { return fmaf(fminf(x, 0.f), leak, x); }
 
 // A group norm's last step, and SiLU. `affine` holds each channel's scale and shift in turn.
 DEVICE uint4 normalize_silu(uint4 raw, const float (&affine)[16]) {

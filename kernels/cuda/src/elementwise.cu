@@ -4,12 +4,14 @@
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // for each thread of the vector kernels: loads in flight, and index arithmetic shared
 
-// out = activation(affine(x) + others), or x * activation(other) if gated. x is one or two tensors side by side,
+// out = activation(affine(x) + gain others), or x * activation(other) if gated. x is one or two tensors side by side,
 // read at [n % batch, (y - border) / zoom % height, (x - border) / zoom % width].
 struct Pointwise {
   View sources[2], others[2], out;
   const float* affine;  // [image][channel][2]
   int affine_channels;
+  float gain;
+  Leak leak;
   Activation activation;
   int gated, zoom_bits;
   int origin_y, origin_x;  // a whole turn, less the border
@@ -48,11 +50,17 @@ __global__ void __launch_bounds__(kThreads) pointwise(const __grid_constant__ Po
       if (!view.data) break;
       widen(other, load8(at(view, n, first_row + row, x) + channel));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) v[i] = a.gated ? v[i] * activate(other[i], a.activation) : v[i] + other[i];
+      for (int i = 0; i < 8; ++i)
+        v[i] = a.gated ? v[i] * activate(other[i], a.activation) : fmaf(other[i], a.gain, v[i]);
     }
     if (!a.gated && a.activation.q0 != 0)
 #pragma unroll
       for (int i = 0; i < 8; ++i) v[i] = activate(v[i], a.activation);
+    if (is_set(a.leak)) {
+      load_leaks(other, a.leak, channel);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) v[i] = rectify(v[i], other[i]);
+    }
     store8(at(a.out, n, first_row + row, x) + channel, narrow(v));
   }
 }
@@ -103,6 +111,30 @@ __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Conv
   const From* from = reinterpret_cast<const From*>(a.x.data) + offset_of(a.x, blockIdx.z, blockIdx.y, x);
   To* to = reinterpret_cast<To*>(a.out.data) + offset_of(a.out, blockIdx.z, blockIdx.y, x);
   assign(to[channel], channel < a.x.channels ? as_float(from[channel]) : 0.f);
+}
+
+// Pixel shuffle, or its inverse: large[y zoom + dy, x zoom + dx, c] = small[y, x, (c zoom + dy) zoom + dx].
+struct Shuffle {
+  View x, out;
+  Divisor pitch, zoom;
+  int enlarges;
+};
+
+__global__ void __launch_bounds__(kThreads) shuffle(const __grid_constant__ Shuffle a) {
+  const auto [x, channel] = divide(blockIdx.x * kThreads + threadIdx.x, a.pitch);
+  const int n = blockIdx.z, y = blockIdx.y, zoom = a.zoom.value;
+  const half* from;
+  if (a.enlarges) {
+    const auto [down, dy] = divide(y, a.zoom);
+    const auto [across, dx] = divide(x, a.zoom);
+    from = at(a.x, n, down, across) + (channel * zoom + dy) * zoom + dx;
+  } else {
+    const auto [rest, dx] = divide(channel, a.zoom);
+    const auto [c, dy] = divide(rest, a.zoom);
+    from = at(a.x, n, y * zoom + dy, x * zoom + dx) + c;
+  }
+  await_previous_kernel();
+  if (x < a.out.width) at(a.out, n, y, x)[channel] = channel < a.out.channels ? *from : 0;
 }
 
 // The timestep embedding: each fp32 number becomes cosines, then sines, then a zero if the width is odd.

@@ -1,11 +1,11 @@
 // The sums of 128 threads, with all that happens to them before and after the main loop of any matrix kernel:
 //
-//   out = activation(layer_norm(x) W + bias + addends), rounded to fp16 once, and its moments for the next norm.
+//   out = activation(layer_norm(x) W + bias + gains addends), rounded to fp16 once, and its moments for the next norm.
 //
 // Warp w holds rows 16w to 16w + 15 of each patch, as both mma and wgmma leave them. Weights are packed in an order
 // that gives a thread 8 neighbouring channels out of every 32, so it stores 16 bytes straight from its registers.
 // Addends are the sums' starting value, read while the first operands are on their way; the other terms wait in shared
-// memory. So nothing after the main loop waits for a load.
+// memory. So nothing after the main loop waits for a load, except for a PReLU's slopes.
 #pragma once
 #include "product.cuh"
 #include "reduce.cuh"
@@ -77,7 +77,7 @@ struct Sums {
           float v[8];
           widen(v, load8_if(32 * group < room, from + 32 * group));
 #pragma unroll
-          for (int i = 0; i < 8; ++i) sum_at(row, group, i) += v[i];
+          for (int i = 0; i < 8; ++i) sum_at(row, group, i) = fmaf(v[i], p.gains[which], sum_at(row, group, i));
         }
       }
     }
@@ -135,6 +135,7 @@ struct Sums {
   DEVICE void finish(const Product& p, const Work& work, u32 scratch, int barrier) {
     if (p.gated) return store<true>(p, work);
     if (p.activation.q0 != 0) each([&](float& sum) { sum = activate(sum, p.activation); });
+    if (is_set(p.leak)) rectify_all(p, work);
     store<false>(p, work);
     if (p.output_rows.data) emit_row_moments(p, work);
     if (p.output_channels.data) emit_channel_moments(p, work, scratch, barrier);
@@ -157,6 +158,19 @@ struct Sums {
 
   static DEVICE Pixel pixel_of(const Product& p, const Work& work, int row) {
     return pixel_at(p, work.patch + row / 2, in_patch(row));
+  }
+
+  DEVICE void rectify_all(const Product& p, const Work& work) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float leaks[8];
+      load_leaks(leaks, p.leak, first_channel(work) + 32 * group);
+#pragma unroll
+      for (int i = 0; i < 8 * kRows; ++i) {
+        float& sum = sum_at(i / 8, group, i % 8);
+        sum = rectify(sum, leaks[i % 8]);
+      }
+    }
   }
 
   template <bool Gated>

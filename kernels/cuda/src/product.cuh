@@ -50,7 +50,9 @@ struct Product {
 
   View out;  // with phases, the pixels of the first
   View addends[2];
+  float gains[2];  // of the addends
   const float* bias;
+  Leak leak;
   Activation activation;
   int gated;  // columns alternate 4 values and their 4 gates
 

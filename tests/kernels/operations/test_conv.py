@@ -3,7 +3,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from sdcli.kernels.graph import Padding, conv2d, group_norm, silu
+from sdcli.kernels.graph import Padding, conv2d, group_norm, leaky_relu, silu
 from tests.kernels import reference
 from tests.kernels.support import METHODS, assert_within, half_summing, normal, rounding, run, summing, table, weight
 
@@ -97,6 +97,30 @@ def test_random_geometry(backend, method):
         window, padding = draw(1, 6, 2).tolist(), draw(0, 4, 4).tolist()
         shape = draw((1, *window, 1), (4, 24, 24, 40)).tolist()
         assert_convolves(backend, Case(shape, int(draw(1, 40)), window, int(draw(1, 3)), padding), method)
+
+
+@table(
+    {
+        "one-slope": ((2, 9, 7, 64), 0.25),
+        "a-slope-for-each-channel": ((1, 5, 6, 8), normal(3, 40)),
+        "slopes-wait-for-the-last-split": ((1, 3, 3, 328), normal(3, 40)),
+    }
+)
+def test_scaled_residuals_and_a_leaky_relu(backend, case):
+    shape, slope = case
+    x, w = normal(0, shape), normal(1, (40, shape[3], 3, 3), deviation=0.05)
+    first, second = normal(2, (2, *shape[:3], 40))
+
+    def layer(x, first, second):
+        total = conv2d(x, weight(w), padding=1).plus(first, 0.2) + second
+        return leaky_relu(total, weight(slope) if np.ndim(slope) else slope)
+
+    got = run(backend, layer, x, first, second)
+
+    total = reference.conv2d(x, w, padding=(1, 1, 1, 1)) + 0.2 * first + second
+    magnitude = reference.conv2d(abs(x), abs(w), padding=(1, 1, 1, 1)) + abs(first) + abs(second)
+    want = np.where(total > 0, total, slope * total)
+    assert_within(got, want, rounding(backend, want) + summing(w[0].size, magnitude) * np.maximum(abs(slope), 1))
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -3,9 +3,20 @@
 import numpy as np
 import pytest
 
-from sdcli.kernels.graph import activate, concat, geglu, repeat, sinusoid, upsample, wrap
+from sdcli.kernels.graph import (
+    activate,
+    concat,
+    geglu,
+    leaky_relu,
+    pixel_shuffle,
+    pixel_unshuffle,
+    repeat,
+    sinusoid,
+    upsample,
+    wrap,
+)
 from tests.kernels import reference
-from tests.kernels.support import SUM_ULP, assert_within, normal, rounding, run, table
+from tests.kernels.support import SUM_ULP, assert_within, normal, rounding, run, table, weight
 
 
 def gate_error(backend):
@@ -25,6 +36,16 @@ def test_activation(backend, case, function):
 
     want = getattr(reference, function)(x)
     assert_within(got, want, rounding(backend, want) + gate_error(backend) * abs(x))
+
+
+@table({"one-slope": 0.25, "slopes-below-zero-and-above-one": normal(1, 21)})
+def test_leaky_relu(backend, case):
+    x = normal(0, (2, 5, 7, 21))
+
+    got = run(backend, lambda x: leaky_relu(x, weight(case) if np.ndim(case) else case), x)
+
+    want = np.where(x > 0, x, case * x)
+    assert_within(got, want, rounding(backend, want) + SUM_ULP * abs(x))
 
 
 @table({"second-half-is-the-gate": (2, 3, 7, 80), "odd-halves": (1, 2, 5, 14)}, {"many-pieces": (2, 8, 9, 2560)})
@@ -49,6 +70,12 @@ def test_add(backend, case):
     x, y = normal(0, case[0]), normal(1, case[1])
 
     assert_within(run(backend, lambda x, y: x + y, x, y), x + y, rounding(backend, x + y))
+
+
+def test_add_with_a_gain(backend):
+    x, y = normal(0, (2, 3, 5, 11)), normal(1, (2, 1, 1, 11))
+
+    assert_within(run(backend, lambda x, y: x.plus(y, 0.25), x, y), x + y / 4, rounding(backend, x + y / 4))
 
 
 def test_add_views_of_different_pitches(backend):
@@ -91,6 +118,17 @@ def test_upsample(backend, case):
     got = run(backend, lambda x: upsample(x, height, width), x)
 
     assert_within(got, x.repeat(2, axis=1).repeat(2, axis=2)[:, :height, :width], 0)
+
+
+@table({"colours-by-four": (3, 4), "by-three": (5, 3), "by-one": (2, 1)})
+def test_pixel_shuffle_and_its_inverse(backend, case):
+    channels, zoom = case
+    small, large = normal(0, (2, 3, 5, channels * zoom**2)), np.empty((2, 3 * zoom, 5 * zoom, channels))
+    for c, dy, dx in np.ndindex(channels, zoom, zoom):
+        large[:, dy::zoom, dx::zoom, c] = small[..., c * zoom**2 + dy * zoom + dx]
+
+    assert_within(run(backend, lambda x: pixel_shuffle(x, zoom), small), large, 0)
+    assert_within(run(backend, lambda x: pixel_unshuffle(x, zoom), large), small, 0)
 
 
 @table({"negative-remainders": ((2, 4, 5, 8), 1), "border-wider-than-the-image": ((1, 1, 2, 3), 3)})

@@ -4,7 +4,7 @@ from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan import fuse, stage
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.nodes import Product
-from sdcli.kernels.graph import Graph, placeholder, upsample
+from sdcli.kernels.graph import Graph, concat, leaky_relu, placeholder, upsample
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
 
 FUSIONS = fuse.fusions_for("auto")
@@ -31,6 +31,28 @@ def test_fusions_hold_under_each_method_at_an_odd_size(cuda, method, quantized):
     methods = {layer.method for layer in plan.layers}
     assert methods & {"im2col", "direct", "implicit"} == {method}
     assert ("unpack" in methods) == quantized
+
+
+def dense_blocks(height=9, width=11):
+    """Two dense blocks and a doubling, as in RRDBNet."""
+    conv = Blocks().conv
+    x = first = conv(placeholder("x", (1, height, width, 3)), 32)
+    for _ in range(2):
+        joined = x
+        for _ in range(3):
+            joined = concat(joined, leaky_relu(conv(joined, 16), 0.2))
+        x = conv(joined, 32).plus(x, 0.2) + first
+    return Graph({"out": leaky_relu(conv(upsample(x, 2 * height, 2 * width), 32), 0.2)})
+
+
+@pytest.mark.parametrize("on_host", [False, True], ids=["on-the-card", "on-the-host"])
+def test_dense_blocks_are_products_alone(cuda, on_host):
+    graph = dense_blocks()
+    fused = stage.FusedGraph(cuda.card, "test", graph, "auto", "fp16")
+    plan = JobPlan({"test": fused.lean(largest=0) if on_host else fused.fastest}, {"test": 0})
+
+    assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
+    assert {layer.method for layer in plan.layers if not layer.flop} <= {"convert", "reduce", "unfold"}
 
 
 @pytest.mark.parametrize(("size", "folds"), [((8, 6), True), ((7, 6), False), ((8, 5), False)])
