@@ -30,7 +30,7 @@ def _run(model: Model, backend: Backend) -> Prediction:
     inputs = model.step_invariant_inputs([prompt], _SIDE, _SIDE, guidance=1)
     inputs["latent"] = np.full(graph.inputs["latent"].shape, _LEVEL, np.float32)
     inputs["timestep"] = np.full((1, 1, 1, 1), 999, np.float32)
-    program = backend.load(backend.plan({"probe": Stage(graph)})).programs["probe"]
+    program = backend.load(backend.plan({"probe": Stage(graph, precision="fp32-sums")})).programs["probe"]
     output = program(**{name: backend.upload(values) for name, values in inputs.items()})["positive"]
     shift = backend.download(output).mean() - _LEVEL
     if not np.isfinite(shift):
