@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,9 @@ from sdcli.kernels.errors import DeviceError
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Backend, Planner
+    from sdcli.kernels.cuda.runtime.driver import Driver
+
+Notify = Callable[[str], None]
 
 
 def open_cpu() -> Backend:
@@ -17,20 +21,43 @@ def open_cpu() -> Backend:
     return CpuBackend()
 
 
-def open_cuda(index: int = 0, arch: str | None = None, max_bytes: int | None = None) -> Backend:
+def open_cuda(
+    index: int = 0, arch: str | None = None, max_bytes: int | None = None, notify: Notify | None = None
+) -> Backend:
     """Raises DeviceError, with the cause and the remedy, if that GPU cannot be used. Any thread may call this."""
+    driver = open_driver(index, arch, notify)
+    from sdcli.kernels.cuda.runtime.executor import CudaBackend
+
+    return CudaBackend(driver, max_bytes)
+
+
+def open_driver(index: int, arch: str | None, notify: Notify | None = None) -> Driver:
+    """Its card has the costs that `sdcli tune` kept, if any."""
+    driver = _start_driver(index, arch)
+    from sdcli.kernels.cuda.plan.card import EMULATED_RATE
+    from sdcli.kernels.cuda.tune.store import with_kept_costs
+
+    driver.card = with_kept_costs(driver.card)
+    if notify and driver.card.flop_per_clock == EMULATED_RATE:
+        notify(
+            f"{driver.card.name} has no tensor cores, which sdcli is built on: other tools will be much faster on it."
+        )
+    return driver
+
+
+def _start_driver(index: int, arch: str | None) -> Driver:
     try:
         from sdcli.kernels.cuda.runtime.context import driver_version, open_context
 
         driver_version()  # with no driver, fail before the slow import
         with ThreadPoolExecutor(1) as pool:
-            context = pool.submit(open_context, index)  # CuPy is imported meanwhile
+            context = pool.submit(open_context, index)  # CuPy and the planner are imported meanwhile
+            import sdcli.kernels.cuda.runtime.executor  # noqa: F401
             from sdcli.kernels.cuda.runtime.driver import Driver
-            from sdcli.kernels.cuda.runtime.executor import CudaBackend
     except ModuleNotFoundError as error:
         remedy = "install sdcli with its cuda12 or cuda13 extra, whichever `nvidia-smi` shows"
         raise DeviceError(f"the CUDA packages are missing ({error}): {remedy}") from error
-    return CudaBackend(Driver(context.result(), arch), max_bytes)
+    return Driver(context.result(), arch)
 
 
 def offline_planner(arch: str, max_bytes: int | None = None) -> Planner:

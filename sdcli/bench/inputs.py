@@ -21,11 +21,11 @@ def random_inputs(backend: Backend, graph: Graph) -> dict[str, Array]:
 
 
 def random_weight(*shape: int, format: str = "F16") -> Weight:
-    """F16 or a quantized format. Its bytes are drawn when a back end reads them."""
+    """Its bytes are drawn when a back end reads them."""
 
     def read() -> Bytes:
         rng = np.random.default_rng(0)
-        if formats.is_quantized(format):
+        if format != "F16":
             pool = _random_blocks(rng, format)
         else:
             pool = rng.normal(0, prod(shape[1:]) ** -0.5, min(_POOL, prod(shape))).astype(np.float16).view(np.uint8)

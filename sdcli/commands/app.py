@@ -10,7 +10,7 @@ import typer
 from typer._click.exceptions import NoArgsIsHelpError, NoSuchOption, UsageError
 
 from sdcli import __version__
-from sdcli.commands import batch, bench, convert, generate, inspect, plan
+from sdcli.commands import batch, bench, check, convert, generate, inspect, plan, tune
 from sdcli.commands.console import failure, print_json, result, terminal
 from sdcli.commands.parsing import add_command
 from sdcli.errors import OUT_OF_MEMORY, RequestError
@@ -57,6 +57,8 @@ add_command(app, batch.batch, "batch prompts.txt -o pictures --steps 30", "batch
 add_command(app, plan.plan, "plan -m seeded:sdxl --arch sm_86 --max-vram 4")
 add_command(app, inspect.inspect, "inspect model.safetensors", "inspect picture.png --json")
 add_command(app, convert.convert, "convert sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0")
+add_command(app, check.check, "check", "check --json")
+add_command(app, tune.tune, "tune", "tune --forget")
 app.add_typer(bench.app, name="bench")
 
 

@@ -13,6 +13,7 @@ from sdcli.settings.load import DeviceSettings
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Backend, Plan, Planner, Program, Progress, Stage
+    from sdcli.kernels.cuda.runtime.driver import Driver
 
 
 class Device:
@@ -69,7 +70,7 @@ class Device:
 def open_backend(settings: DeviceSettings, notify: Callable[[str], None]) -> "Backend":
     if settings.device != "cpu":
         try:
-            return devices.open_cuda(int(settings.device.partition(":")[2] or 0), settings.arch, settings.max_bytes)
+            return devices.open_cuda(_index(settings), settings.arch, settings.max_bytes, notify)
         except DeviceError as error:
             if settings.device != "auto" or settings.arch is not None:
                 raise
@@ -79,6 +80,20 @@ def open_backend(settings: DeviceSettings, notify: Callable[[str], None]) -> "Ba
     return devices.open_cpu()
 
 
+def open_gpu(settings: DeviceSettings, notify: Callable[[str], None], command: str) -> "Driver":
+    """For a command that is about the card itself."""
+    if settings.device == "cpu":
+        raise RequestError(f"sdcli {command} is for the kernels of a GPU, so it cannot go with --device cpu.")
+    try:
+        return devices.open_driver(_index(settings), settings.arch, notify)
+    except DeviceError as error:
+        raise DeviceError(f"sdcli {command} needs a GPU, but {error}") from error
+
+
+def _index(settings: DeviceSettings) -> int:
+    return int(settings.device.partition(":")[2] or 0)
+
+
 def open_planner(settings: DeviceSettings, notify: Callable[[str], None]) -> "Planner":
     """The same device or, if that GPU is missing, a typical card of `arch`."""
     try:
@@ -86,7 +101,4 @@ def open_planner(settings: DeviceSettings, notify: Callable[[str], None]) -> "Pl
     except DeviceError:
         if settings.arch is None:
             raise
-    try:
-        return devices.offline_planner(settings.arch, settings.max_bytes)
-    except DeviceError as unknown:
-        raise RequestError(f"{unknown}") from None
+    return devices.offline_planner(settings.arch, settings.max_bytes)

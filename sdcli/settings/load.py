@@ -62,8 +62,11 @@ class DeviceSettings(Group):
         super().__post_init__()
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise RequestError(f"There is no device {self.device!r}. Choose from auto, cpu, cuda and cuda:N.")
-        if self.arch is not None and not re.fullmatch(r"sm_[0-9]{2,3}", self.arch):
-            raise RequestError(f"--arch takes a name such as sm_86, not {self.arch!r}.")
+        if self.arch is not None:
+            from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS
+
+            if self.arch not in TYPICAL_CARDS:
+                raise RequestError(f"--arch takes one of {', '.join(TYPICAL_CARDS)}, not {self.arch!r}.")
         if self.arch is not None and self.device == "cpu":
             raise RequestError("--arch names a GPU architecture, so it cannot go with --device cpu.")
         if self.max_vram == 0:  # stable-diffusion.cpp's way to say "no cap"

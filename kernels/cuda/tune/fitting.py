@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from math import inf
+from time import monotonic
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +40,14 @@ def best_us(layers: Counter[Problem], times: Times) -> float:
     return sum(count * min(times[problem].values()) for problem, count in layers.items() if problem in times)
 
 
-def fit(card: Card, networks: list[Counter[Problem]], times: Times, progress: Progress) -> Card:
-    """The card with the costs that choose best, which may be those that it has."""
+def best_card(cards: list[Card], networks: list[Counter[Problem]], times: Times) -> Card:
+    """The one whose costs choose best, and the first of equals."""
+    return min(cards, key=lambda card: sum(chosen_us(card, each, times) / best_us(each, times) for each in networks))
+
+
+def fit(card: Card, networks: list[Counter[Problem]], times: Times, progress: Progress, seconds: float = inf) -> Card:
+    """The card with the costs that choose best, which may be those that it has. No step starts after `seconds`."""
+    deadline = monotonic() + seconds
     share = Counter[Problem]()  # of its networks' times
     for layers in networks:
         total = best_us(layers, times)
@@ -60,14 +68,13 @@ def fit(card: Card, networks: list[Counter[Problem]], times: Times, progress: Pr
             found.append(softened * weight * (0.2 + len(times) * share[problem]) ** 0.5)
         return np.concatenate(found)
 
-    def slowdown(trial: Card) -> float:
-        return sum(chosen_us(trial, layers, times) / best_us(layers, times) for layers in networks)
-
     logs, trials = np.zeros(len(card.costs)), [card]
     for done in range(1, ITERATIONS + 1):
         trials.append(card_at(logs := _gauss_newton_step(errors, logs)))
         progress("fitting", done, ITERATIONS)
-    return min(reversed(trials), key=slowdown)
+        if monotonic() > deadline:
+            break
+    return best_card(trials[::-1], networks, times)
 
 
 def _gauss_newton_step(errors: Callable[[Vector], Vector], x: Vector, nudge: float = 0.05) -> Vector:

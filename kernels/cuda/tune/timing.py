@@ -4,61 +4,82 @@ There its weights are cold and its neighbours overlap it, as in real use. Each k
 came, and round k gives every layer its k-th choice by estimate.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from math import inf
 from statistics import median
+from time import monotonic
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cuda.bindings import driver as cu
 from sdcli.kernels.backend import Progress
+from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.stage import FusedGraph, StagePlan
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.cuda.runtime.context import checked
-from sdcli.kernels.cuda.runtime.driver import Driver
 from sdcli.kernels.cuda.runtime.executor import CudaBackend
 from sdcli.kernels.cuda.tune.fitting import Times, ranked
-from sdcli.kernels.graph import Graph
+from sdcli.kernels.graph import Graph, Tensor
 
-LOG_ENTRIES, REPLAYS = 2**14, 3
-NOT_OF_THE_CHOICE = ("group affine", "moments")
+if TYPE_CHECKING:
+    from sdcli.kernels.cuda.runtime.driver import Driver
+
+LOG_ENTRIES, WARM_UPS, REPLAYS = 2**14, 2, 3
+FEWEST_ROUNDS = 3
 
 
 class Timer:
     """Takes over a driver that has built no kernel yet."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: "Driver") -> None:
         driver.compiler = replace(driver.compiler, flags=(f"-DLOG_TIMES={LOG_ENTRIES}",))
         self._driver, self._backend = driver, CudaBackend(driver)
         self._log = driver.allocate(8 * (1 + LOG_ENTRIES))
 
-    def measure(self, graphs: list[Graph], rounds: int, progress: Progress) -> Times:
-        card = self._driver.card
+    def measure(
+        self, graphs: list[Graph], rounds: int, progress: Progress, card: Card | None = None, seconds: float = inf
+    ) -> Times:
+        """`card` ranks the choices. Each graph's rounds end early once its share of `seconds` is spent."""
+        card = card or self._driver.card
         fused = [FusedGraph(card, "tuning", graph, "auto", "fp16") for graph in graphs]
         rankings = {problem: ranked(card, problem) for each in fused for problem in set(each.problems.values())}
-        plans = [(each, plan) for each in fused for plan in _rounds(each, rankings, rounds)]
+        plans = {each: list(_rounds(each, rankings, rounds)) for each in fused}
 
-        kernels = {launch.kernel for _, plan in plans for launch in plan.launches}
-        with ThreadPoolExecutor() as pool:
+        kernels = {launch.kernel for each in fused for plan in plans[each] for launch in plan.launches}
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
             for done, _ in enumerate(pool.map(self._driver.compiler.binary_of, kernels), 1):
                 progress("compiling", done, len(kernels))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
         samples = defaultdict[Problem, defaultdict[Choice, list[float]]](lambda: defaultdict(list))
-        for done, (each, plan) in enumerate(plans, 1):
-            totals = dict.fromkeys(each.problems, 0.0)
-            for launch, us in zip(plan.launches, self.launch_us(plan), strict=True):
-                if launch.result in totals and launch.layer and launch.layer.method not in NOT_OF_THE_CHOICE:
-                    totals[launch.result] += us
-            for out, us in totals.items():
-                if us:  # the others were hoisted
+        deadline, seconds_per_flop = monotonic(), seconds / sum(graph.flop for graph in graphs)
+        for index, (graph, each) in enumerate(zip(graphs, fused, strict=True)):
+            deadline += seconds_per_flop * graph.flop
+            for done, plan in enumerate(plans[each], 1):
+                for out, us in self._product_us(plan).items():
                     samples[each.problems[out]][plan.choices[out]].append(us)
-            progress("measuring", done, len(plans))
+                progress("measuring", index * rounds + done, len(graphs) * rounds)
+                if done >= FEWEST_ROUNDS and monotonic() > deadline:
+                    break
         self._backend.close()
         return {problem: {choice: median(us) for choice, us in found.items()} for problem, found in samples.items()}
+
+    def _product_us(self, plan: StagePlan) -> dict[Tensor, float]:
+        """Of those that are not hoisted."""
+        totals = dict.fromkeys(plan.choices, 0.0)
+        for launch, us in zip(plan.launches, self.launch_us(plan), strict=True):
+            if launch.result in totals:
+                totals[launch.result] += us
+        return {out: float(us) for out, us in totals.items() if us}
 
     def launch_us(self, plan: StagePlan) -> list[float]:
         """From each launch's start to the next one's. The last gets 0."""
@@ -71,7 +92,7 @@ class Timer:
             name: self._backend.upload(rng.standard_normal(x.shape, np.float32) + 99 * (name == "key_counts"))
             for name, x in plan.graph.inputs.items()
         }
-        for replay in range(-2, REPLAYS):
+        for replay in range(-WARM_UPS, REPLAYS):
             if replay == 0:  # the clock has settled
                 self._write(self._log.ptr, log[:1])
             program(**inputs)

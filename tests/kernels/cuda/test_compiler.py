@@ -6,50 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sdcli.kernels import graph as ops
-from sdcli.kernels.cuda.plan import choose
-from sdcli.kernels.cuda.plan.attention import attend
+from sdcli.bench.check import ARRAY_OPERATIONS
+from sdcli.bench.variants import cases
 from sdcli.kernels.cuda.plan.card import typical_card
-from sdcli.kernels.cuda.plan.launch import Kernel, View
-from sdcli.kernels.cuda.plan.products import multiply
-from sdcli.kernels.cuda.plan.tiling import Problem
+from sdcli.kernels.cuda.plan.launch import Kernel
 from sdcli.kernels.cuda.runtime.structs import sources
 from sdcli.kernels.errors import DeviceError
-from sdcli.kernels.formats import BLOCKS
-from sdcli.kernels.graph import Shape
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
 from sdcli.kernels.cuda.runtime.compiler import Compiler
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
-# Channels, window, stride and phases.
-WINDOWS = [(4, 3, 1, 1), (512, 1, 1, 1), (512, 3, 1, 1), (512, 3, 2, 1), (512, 5, 1, 1), (512, 5, 2, 1), (512, 2, 1, 4)]
 SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
 
 
 def variants(card):
-    """All that the planner can choose, for the head sizes of real networks and the smallest."""
-    kernels = {Kernel.of("pack.cu", "pack", "", f"Format::{name}", plain) for name in BLOCKS for plain in (False, True)}
-    kernels |= {Kernel.of("elementwise.cu", "convert", "", *pair) for pair in [("half", "float"), ("float", "half")]}
-    kernels |= {Kernel.of("pack.cu", "find_gains", "", f"Format::{name}") for name in ("F16", "Q8_0")}
-    kernels |= {Kernel.of("norms.cu", "group_affine", "", threads) for threads in (128, 1024)}
-    for each in (card, card.with_fp32_sums()):
-        for channels, window, stride, phases in WINDOWS:
-            x, out = Shape(1, 16 * stride, 16 * stride, channels), Shape(1, 16, 16, 320)
-            problem = Problem(x, out, (window, window), stride, phases, 0, window == 1, False, False, False)
-            for choice in choose.candidates(each, problem, "auto"):
-                views = [View.halves(x)], [], View.halves(out)
-                kernels |= {
-                    launch.kernel for launch in multiply(each, choice.recast(problem), choice, *views, {}, None)
-                }
-        for head, heads in [(8, 8), (40, 8), (64, 8), (80, 8), (160, 8), (512, 1)]:
-            for queries, keys, causal in [
-                (77, 77, head == 64),
-                *((n, k, False) for n in (64, 1500, 9000) for k in (77, n)),
-            ]:
-                q, k = (View.halves(Shape(2, 1, tokens, heads * head)) for tokens in (queries, keys))
-                kernels.add(attend(each, ops.Attention(heads, causal), q, k, k, q, None).kernel)
-    return sorted(kernels)
+    return sorted(set(ARRAY_OPERATIONS).union(*(case.kernels for case in cases(card))))
 
 
 def assert_builds(kernels, arch):

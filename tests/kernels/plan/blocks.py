@@ -3,38 +3,27 @@
 import gguf
 import numpy as np
 
+from sdcli.bench.variants import Layers
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.weights import Stored, Weight
-from tests.kernels.support import assert_within, upload, weight
+from tests.kernels.support import assert_within, upload
 
 HALF_ULP = float(np.finfo(np.float16).eps)
 
 
-class Blocks:
+class Blocks(Layers):
     def __init__(self, seed=0, quantized=False):
-        self.rng, self.quantized = np.random.default_rng(seed), quantized
-
-    def vector(self, size, mean=0.0):
-        return weight(self.rng.normal(mean, 0.2, size))
-
-    def conv(self, x, channels, size=3, stride=1):
-        values = self.rng.normal(0, (x.channels * size * size) ** -0.5, (channels, x.channels, size, size))
-        return ops.conv2d(x, weight(values), self.vector(channels), stride=stride, padding=size // 2)
+        super().__init__(seed)
+        self.quantized = quantized
 
     def linear(self, x, channels):
-        values = self.rng.normal(0, x.channels**-0.5, (channels, x.channels)).astype(np.float32)
         if not self.quantized or x.channels % 32:
-            return ops.linear(x, weight(values), self.vector(channels))
+            return super().linear(x, channels)
+        values = self.rng.normal(0, x.channels**-0.5, (channels, x.channels)).astype(np.float32)
         data = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0).reshape(-1)
         return ops.linear(x, Weight(Stored("layer.weight", values.shape, "Q8_0", lambda: data)), self.vector(channels))
-
-    def group_norm(self, x):
-        return ops.group_norm(x, self.vector(x.channels, 1), self.vector(x.channels), groups=4, eps=1e-5)
-
-    def layer_norm(self, x):
-        return ops.layer_norm(x, self.vector(x.channels, 1), self.vector(x.channels), eps=1e-5)
 
     def residual(self, x, time, channels):
         h = self.conv(ops.silu(self.group_norm(x)), channels) + self.linear(time, channels)
