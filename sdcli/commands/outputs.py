@@ -49,8 +49,16 @@ class Outputs:
         def store(index: int, picture: Picture, data: bytes) -> None:
             path = self._store(data, picture, index + 1, model)
             swept = {"sweep": sweep.values[index]} if sweep else {}
-            files["images"].append({"path": path, "seed": picture.seed} | swept)
-            written(path, "  ".join([f"seed {picture.seed}", *(sweep.remarks(index) if sweep else ())]))
+            seeds: dict[str, int | None] = {"seed": picture.seed}
+            if picture.request.subseed_strength:
+                seeds["subseed"] = picture.request.subseed
+            files["images"].append({"path": path} | seeds | swept)
+            written(
+                path,
+                "  ".join(
+                    [*(f"{name} {seed}" for name, seed in seeds.items()), *(sweep.remarks(index) if sweep else ())]
+                ),
+            )
             if settings.show and not self._has_sheet:
                 _show(picture.image)
 

@@ -44,7 +44,7 @@ class Checker:
         templates = templates_of(request)
         lists = [path for text in templates.values() for path in self._wildcards.files(text)]
         if templates:  # one choice stands for all, and has to be the same in every run
-            request = chosen(replace(request, seed=request.seed or 0), self._wildcards)
+            request = chosen(replace(request, seed=0) if request.seed is None else request, self._wildcards)
         return [
             *self._model_files,
             *lists,

@@ -5,6 +5,7 @@ Parsing takes linear time. Braces that are malformed or hold no | stay text, and
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, Union
 
 from sdcli.errors import RequestError
@@ -41,6 +42,7 @@ def with_plain_braces(text: str) -> str:
     return "".join("\\{" if piece == "{" else piece for piece in _PIECE.findall(text))
 
 
+@lru_cache(8)
 def parse_template(text: str) -> Template:
     if "{" not in text and "__" not in text:
         return [text]

@@ -37,6 +37,12 @@ def test_settings_without_effect_are_reported(demo, settings, notice):
     assert notice in "".join(notices)
 
 
+def test_a_subseed_is_printed(cli):
+    assert (
+        "seed 1  subseed 4" in cli("txt2img", *QUICK, "-p", "a", "-s", 1, "--subseed", 4, "--subseed-strength", 1).out
+    )
+
+
 def test_a_subseed_needs_a_strength(cli):
     assert "no effect without --subseed-strength" in cli("txt2img", *QUICK, "-p", "a", "--subseed", 1).err
 
