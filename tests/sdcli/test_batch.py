@@ -21,7 +21,7 @@ WRONG = {
     '{"prompt": "a", "steps": "many"}': "steps must be",
     '{"prompt": "a", "prompt": "b"}': "twice",
     '{"prompt": "a", "model": "b"}': "command line",
-    '{"prompt": "[a|b]"}': "not supported",
+    '{"prompt": "a AND b:1001"}': "over 1000",
     '{"prompt": "a", "lora_model_dir": "b"}': "command line",
     '{"prompt": "a", "hires_scale": 2}': "no effect",
     '{"prompt": "a", "strength": 0.5}': "no effect",
