@@ -56,6 +56,6 @@ def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = 
 
 def check_effect(asked: Mapping[str, Any], requests: Sequence[Request]) -> None:
     for name in asked:
-        needed = SETTINGS[name].needs
-        if needed and needed not in asked and not any(getattr(request, needed) for request in requests):
-            raise RequestError(f"{SETTINGS[name].flag} has no effect without {SETTINGS[needed].flag}.")
+        setting, needed = SETTINGS[name], SETTINGS[name].needs
+        if needed and needed not in asked and not any(setting.has_effect(vars(request)) for request in requests):
+            raise RequestError(f"{setting.flag} has no effect without {SETTINGS[needed].flag}.")

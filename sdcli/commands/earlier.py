@@ -78,7 +78,7 @@ class Earlier:
     def _for_command(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A record names no input picture, but has the settings that need one."""
         settings = dict(self.record.settings)
-        needed = {SETTINGS[name].needs for name in settings}
+        needed = {SETTINGS[name].needs for name in settings if not SETTINGS[name].has_effect(settings)}
         absent = [name for name, each in SETTINGS.items() if name in needed and each.names and name not in asked]
         if "init_img" in absent:
             notice(f"{self.label} was repainted from another picture. To repeat it, use img2img with --from and -i.")

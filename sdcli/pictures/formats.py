@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, TiffTags
 from sdcli.errors import RequestError
 from sdcli.pictures import parameters
 from sdcli.pictures.metadata import OURS, UNICODE, read_metadata
+from sdcli.pictures.reading import flattened
 from sdcli.pictures.record import Record
 from sdcli.request import Request
 
@@ -44,7 +45,7 @@ def encode(image: Image.Image, extension: str, record: Record | None) -> bytes:
         comment, note = UNICODE + parameters.write(record).encode("utf-16-be"), OURS + record.to_json().encode()
         options["exif"] = _exif({ExifTags.Base.UserComment: comment, ExifTags.Base.MakerNote: note})
     file = io.BytesIO()
-    image.save(file, **options)
+    (flattened(image) if options["format"] == "JPEG" else image).save(file, **options)
     return file.getvalue()
 
 

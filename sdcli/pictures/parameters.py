@@ -120,5 +120,5 @@ def _typed(setting: Setting, text: str) -> object:
 
 def _as_webui_does(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, setting in SETTINGS.items():
-        if setting.webui and setting.webui.theirs is not None and (not setting.needs or settings.get(setting.needs)):
+        if setting.webui and setting.webui.theirs is not None and setting.has_effect(settings):
             yield name, setting.webui.theirs

@@ -1,4 +1,4 @@
-"""Input pictures and masks, as cameras and editors save them."""
+"""Input pictures, as cameras and editors save them."""
 
 import io
 import struct
@@ -6,18 +6,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageChops, ImageOps, ImageStat, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from sdcli.errors import FileError, RequestError
+from sdcli.errors import FileError
 from sdcli.settings.declare import InputPicture
-from sdcli.settings.repaint import MaskMode
 from sdcli.settings.sampling import MAX_SIDE
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
-_OPAQUE = 250  # editors' resampling leaves a solid layer's alpha a little under 255
-_ONE_COLOUR = 32  # how far the levels of a brush's colour may spread
 
 # Pillow's limit of 1 MiB for a compressed chunk refuses the colour profiles of calibrated displays.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
@@ -51,53 +49,31 @@ def opened(source: InputPicture | io.BytesIO) -> Iterator[Image.Image]:
         raise FileError(f"Cannot read the picture {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def read_picture(source: InputPicture) -> Image.Image:
-    """Upright RGB, with transparency on white. An RGB colour profile stays in `info`, and nothing else does."""
+class Input(NamedTuple):
+    image: Image.Image  # upright, in RGB, or in RGBA if it has transparent parts
+    size: tuple[int, int]  # the file's, which a draft falls short of
+    profile: bytes | None  # of its RGB colours
+
+
+def read_input(source: InputPicture, width: int | None = None, height: int | None = None) -> Input:
+    """Given the size that it will be shrunk to, a JPEG is decoded at a fraction of its own, which is much faster."""
     with opened(source) as image:
-        rgba = _upright_rgba(image)
+        size = None
+        if image.format in ("JPEG", "MPO") and (width or height):
+            size = image.size
+            if _exif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # it is stored on its side
+                size, width, height = size[::-1], height, width
+            image.draft(None, (width or 1, height or 1))
         profile = image.info.get("icc_profile") if image.mode in ("RGB", "RGBA", "P") else None
-    picture = _flattened(rgba, "white")
-    if profile:
-        picture.info["icc_profile"] = profile
-    return picture
+        picture = upright(image)
+    return Input(picture, size or picture.size, profile or None)
 
 
-def read_mask(source: InputPicture, size: tuple[int, int], mode: MaskMode | None = None) -> Image.Image:
-    """255 where to repaint and 0 elsewhere."""
-    with opened(source) as image:
-        rgba = _upright_rgba(image)
-    alpha, name = rgba.getchannel("A"), name_of(source)
-    is_solid = not any(alpha.histogram()[:_OPAQUE])
-    if mode is None and not is_solid and not _is_strokes(rgba):
-        raise RequestError(
-            f"The mask {name} has transparent parts, and tools disagree on what they mean. "
-            "Say which part to repaint with --mask-mode white, black, opaque or transparent."
-        )
-    mode = mode or ("white" if is_solid else "opaque")
-    if mode in ("white", "black"):
-        red, green, blue = _flattened(rgba, "black" if mode == "white" else "white").split()
-        levels = ImageChops.lighter(ImageChops.lighter(red, green), blue)
-    elif is_solid:
-        raise RequestError(f"The mask {name} has no transparent part, so --mask-mode must be white or black.")
-    else:
-        levels = alpha
-    if mode in ("black", "transparent"):
-        levels = ImageChops.invert(levels)
-    return levels.resize(size, Image.Resampling.BILINEAR).point([0] * 128 + [255] * 128)
-
-
-def _is_strokes(layer: Image.Image) -> bool:
-    """Paint of one colour on a clear layer. A hole erased from a filled layer leaves most of its border opaque."""
-    alpha = np.asarray(layer.getchannel("A"))
-    border = np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]])
-    painted = Image.fromarray(alpha > alpha.max() // 2)  # the colours of faint pixels are mostly rounding
-    spread = max(high - low for low, high in ImageStat.Stat(layer, painted).extrema[:3])
-    return spread <= _ONE_COLOUR and bool(np.mean(border == 0) > 1 / 4)
-
-
-def _flattened(rgba: Image.Image, background: str) -> Image.Image:
-    flat = Image.new("RGB", rgba.size, background)
-    flat.paste(rgba, mask=rgba)
+def flattened(image: Image.Image, background: str = "white") -> Image.Image:
+    if image.mode != "RGBA":
+        return image
+    flat = Image.new("RGB", image.size, background)
+    flat.paste(image, mask=image)
     return flat
 
 
@@ -105,10 +81,16 @@ def name_of(source: InputPicture) -> str:
     return str(source) if isinstance(source, Path) else "that was passed"
 
 
-def _upright_rgba(image: Image.Image) -> Image.Image:
+def _exif(image: Image.Image) -> Image.Exif:
+    with suppress(SyntaxError, struct.error):  # viewers pass over a damaged block
+        return image.getexif()
+    return Image.Exif()
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """As a viewer shows it: in RGB, or in RGBA if it has transparent parts."""
     image.load()
-    with suppress(SyntaxError, struct.error):  # viewers pass over a damaged EXIF block
-        image.getexif()
+    _exif(image)
     # Pillow keeps what it has just parsed. With the raw blocks there it would rewrite them, and fail on a mistyped tag.
     image.info = {key: value for key, value in image.info.items() if key not in ("exif", "Raw profile type exif")}
     image = ImageOps.exif_transpose(image)
@@ -121,7 +103,9 @@ def _upright_rgba(image: Image.Image) -> Image.Image:
         image = ImageCms.ImageCmsTransform(
             inks, ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")), "CMYK", "RGB"
         ).apply(image)
-    return image.convert("RGBA")
+    if image.has_transparency_data and (image := image.convert("RGBA")).getchannel("A").getextrema()[0] != 255:
+        return image
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _in_bytes(grey: Image.Image) -> Image.Image:

@@ -19,6 +19,7 @@ from sdcli.pipeline.events import Event, Listener, NoticeEvent
 from sdcli.pipeline.job import Job, graph_cache
 from sdcli.pipeline.picture import Picture, UsedFile
 from sdcli.pipeline.recipe import steps_for
+from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.pipeline.report import Report
 from sdcli.pipeline.settle import Settled, settle
 from sdcli.pipeline.steps.image import Paste
@@ -80,20 +81,27 @@ class Engine:
                 listen(event)
 
         tell_once = cache(lambda text: emit(NoticeEvent(text)))
+        with report.timing("load"):
+            repainting = read_repainting(request, self.model.settings.size, tell_once)
         for each in without_wildcards(request, self._wildcards(tell_once)):
-            yield from self._pictures(each, report, emit, tell_once)
+            yield from self._pictures(each, repainting, report, emit, tell_once)
 
     def _pictures(
-        self, request: Request, report: Report, emit: Listener, notify: Callable[[str], None]
+        self,
+        request: Request,
+        repainting: Repainting | None,
+        report: Report,
+        emit: Listener,
+        notify: Callable[[str], None],
     ) -> Iterator[Picture]:
         with report.timing("load"):
             loras = self._loras_of(request)
             model = self._with_loras(loras)
         with report.timing("text"):
-            settled = settle(request, model, self._reader, notify)
+            settled = settle(request, model, self._reader, notify, repainting)
         with report.timing("compile"):
-            unchanged = settled.unchanged_picture
-            job = self._job(settled) if unchanged is None else Job([Paste(unchanged, None)], self._graphs, unchanged)
+            idle = repainting and settled.is_idle and Paste(repainting, is_idle=True)
+            job = Job([idle], self._graphs) if idle else self._job(settled)
         used = self._used_files(settled, loras)
 
         def draw(job: Job, single: Request) -> Picture:
@@ -116,7 +124,7 @@ class Engine:
             report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
             single = replace(single, precision="fp32-sums")
             with report.timing("compile"):
-                again = self._job(settle(single, model, self._reader, lambda repeated_notice: None))
+                again = self._job(settle(single, model, self._reader, lambda repeated_notice: None, repainting))
             yield draw(again, single)
 
     def settle(self, request: Request) -> Request:
@@ -146,7 +154,7 @@ class Engine:
         return Checker(self.model, self._loras, self._reader, self._wildcards(self._notify), self._notify)
 
     def _job(self, settled: Settled) -> Job:
-        return Job([*steps_for(settled)], self._graphs, settled.picture)
+        return Job([*steps_for(settled)], self._graphs, settled.repainting.picture if settled.repainting else None)
 
     def _loras_of(self, request: Request) -> tuple[Lora, ...]:
         tags = [(self._loras.find(tag.name), tag) for tag in lora_tags(request.prompt)]

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from PIL import Image
-
 from sdcli.errors import RequestError
 from sdcli.models.containers.file import WeightsFile
 from sdcli.models.model import Model
-from sdcli.pictures.reading import read_mask, read_picture
 from sdcli.pipeline.choices import with_seeds
+from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Clock
 from sdcli.prompts.guidance import Guidance, GuidanceReader
@@ -19,7 +17,7 @@ from sdcli.request import Request, checked
 from sdcli.sampling.names import sampler_named, scheduler_named, usual_scheduler
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels, Schedule
 from sdcli.sampling.traits import TRAITS
-from sdcli.settings.sampling import MAX_SIDE, MIN_SIDE
+from sdcli.settings.sampling import sized
 
 _LCM_LEVELS = 50
 _noise_levels = cache(NoiseLevels)
@@ -56,30 +54,28 @@ class Settled:
     first: Pass
     second: Pass | None
     embeddings: Sequence[WeightsFile]
-    picture: Image.Image | None
-    mask: Image.Image | None
+    repainting: Repainting | None
 
     @property
-    def unchanged_picture(self) -> Image.Image | None:
-        """The input, if nothing of it is to be repainted."""
-        is_idle = self.request.strength == 0 or (self.mask is not None and self.mask.getbbox() is None)
-        return self.picture if is_idle else None
+    def is_idle(self) -> bool:
+        """Nothing of the input is to be repainted."""
+        return self.repainting is not None and (self.request.strength == 0 or self.repainting.is_unmarked)
 
 
-def settle(request: Request, model: Model, reader: PromptReader, notify: Callable[[str], None]) -> Settled:
+def settle(
+    request: Request,
+    model: Model,
+    reader: PromptReader,
+    notify: Callable[[str], None],
+    repainting: Repainting | None = None,
+) -> Settled:
+    """`repainting` is the request's input, if it has been read already."""
     usual = model.settings
     steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
     sampling = _sampling(request, model, max(steps, request.hires_steps or 0), notify)
 
-    picture = mask = None
-    size = request.width or usual.size, request.height or usual.size
-    if request.init_img is not None:
-        picture = read_picture(request.init_img)
-        size = _resized(picture.size, request.width, request.height, "The input picture")
-        picture = picture.resize(size, Image.Resampling.LANCZOS)
-        mask = None if request.mask is None else read_mask(request.mask, size, request.mask_mode)
-        if mask is not None and mask.getbbox() is None:
-            notify("The mask marks no part of the picture, so nothing is repainted.")
+    repainting = repainting or read_repainting(request, usual.size, notify)
+    size = repainting.picture.size if repainting else (request.width or usual.size, request.height or usual.size)
 
     request = replace(with_seeds(request), width=size[0], height=size[1], steps=steps, **sampling._asdict())
     levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
@@ -91,11 +87,11 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
         return prompts.read(prompt, request.negative_prompt, how.cfg_scale, clock, needs_negative=traits.needs_negative)
 
     sampler, scheduler, cfg_scale = sampling
-    schedule = partial(levels.for_run, sampler, scheduler, steps, None if picture is None else request.strength)
+    schedule = partial(levels.for_run, sampler, scheduler, steps, request.strength if repainting else None)
     first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guidance(request.prompt, sampling, steps))
     second = None
     if request.hires:
-        larger = _resized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
+        larger = sized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
         uncropped = None
         if request.hires_sizing == "webui":
             larger, uncropped = _as_webui(size, request.hires_width, request.hires_height, request.hires_scale)
@@ -105,7 +101,7 @@ def settle(request: Request, model: Model, reader: PromptReader, notify: Callabl
         second = replace(first, size=larger, uncropped=uncropped, schedule=schedule, guidance=later)
     if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
         raise RequestError("A picture that tiles needs sides that are multiples of 8.")
-    return Settled(request, first, second, prompts.embeddings, picture, mask)
+    return Settled(request, first, second, prompts.embeddings, repainting)
 
 
 class _Sampling(NamedTuple):
@@ -143,16 +139,3 @@ def _as_webui(
         wide, high = height * size[0] // size[1], height
     cut = wide - (width or wide), high - (height or high)
     return (8 * (wide // 8 - cut[0] // 8), 8 * (high // 8 - cut[1] // 8)), (wide // 8 * 8, high // 8 * 8)
-
-
-def _resized(
-    size: tuple[int, int], width: int | None, height: int | None, subject: str, scale: float = 1.0
-) -> tuple[int, int]:
-    """A side that is not given follows the other in proportion, or else the scale."""
-    scale = width / size[0] if width else height / size[1] if height else scale
-    width, height = width or round(size[0] * scale), height or round(size[1] * scale)
-    if min(width, height) < MIN_SIDE or max(width, height) > MAX_SIDE:
-        raise RequestError(
-            f"{subject} comes to {width}x{height}, and sides go from {MIN_SIDE} to {MAX_SIDE}. Ask for another size."
-        )
-    return width, height

@@ -44,6 +44,7 @@ class Setting:
     names: Literal["picture", "model", "path"] | None = None  # what on the disk it names. That is never recorded
     recorded: bool = True  # in a picture's metadata, for --from
     needs: str | None = None  # the setting without which this one has no effect
+    or_needs: str | None = None  # another that will do in its place
     webui: Webui | None = None
     typer: Mapping[str, Any] = field(default_factory=dict)  # more for typer.Option, such as a metavar
 
@@ -57,6 +58,9 @@ class Setting:
     @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
+
+    def has_effect(self, settings: Mapping[str, object]) -> bool:
+        return self.needs is None or bool(settings.get(self.needs) or settings.get(self.or_needs or ""))
 
     def check(self, value: object) -> Any:
         """A value from any source, as the field holds it."""
@@ -120,7 +124,7 @@ class Group:
         return {
             name: getattr(self, name)
             for name, setting in self._settings.items()
-            if setting.recorded and (setting.needs is None or getattr(self, setting.needs))
+            if setting.recorded and setting.has_effect(vars(self))
         }
 
     def named(self, what: str) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from sdcli.errors import RequestError
 from sdcli.sampling.names import SAMPLERS, SCHEDULERS, sampler_named, scheduler_named
 from sdcli.settings.declare import Group, Setting, Webui
 
@@ -8,6 +9,19 @@ SIDES = MIN_SIDE, MAX_SIDE = 64, 8192
 SEEDS, RANDOM_SEEDS = 2**64, 2**32
 
 _SIZE = "Default: the model's own size."
+
+
+def sized(
+    size: tuple[int, int], width: int | None, height: int | None, subject: str, scale: float = 1.0
+) -> tuple[int, int]:
+    """A side that is not given follows the other in proportion, or else the scale."""
+    scale = width / size[0] if width else height / size[1] if height else scale
+    width, height = width or round(size[0] * scale), height or round(size[1] * scale)
+    if min(width, height) < MIN_SIDE or max(width, height) > MAX_SIDE:
+        raise RequestError(
+            f"{subject} comes to {width}x{height}, and sides go from {MIN_SIDE} to {MAX_SIDE}. Ask for another size."
+        )
+    return width, height
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,15 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from sdcli import Request
 from sdcli.errors import FileError, RequestError
 from sdcli.files import atomic_write
-from sdcli.pictures.reading import read_mask, read_picture
+from sdcli.pictures.masks import fitted_mask, read_mask
+from sdcli.pictures.reading import flattened, read_input
 from sdcli.pictures.saving import Destination, Writer
 from sdcli.pictures.sheet import ContactSheet
 from sdcli.pipeline.pixels import to_image
+from sdcli.pipeline.repainting import read_repainting
 from tests.sdcli.support import files
 
 INPUTS = {
@@ -33,6 +36,10 @@ INPUTS = {
     "32-bits-to-65535.tif": (Image.new("I", (2, 2), 257 * 77), (77, 77, 77)),
     "dark-16-bits.png": (Image.new("I;16", (2, 2), 257), (1, 1, 1)),
 }
+
+
+def read_picture(path):
+    return flattened(read_input(path).image)
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -56,7 +63,7 @@ def test_damaged_exif_is_passed_over(name):
 
 def test_a_calibrated_displays_large_profile():
     Image.new("RGB", (3, 2)).save("screenshot.png", icc_profile=bytes(3 << 20))
-    assert len(read_picture(Path("screenshot.png")).info["icc_profile"]) == 3 << 20
+    assert len(read_input(Path("screenshot.png")).profile) == 3 << 20
 
 
 def test_exif_rotation_is_applied_and_the_rest_dropped():
@@ -64,8 +71,8 @@ def test_exif_rotation_is_applied_and_the_rest_dropped():
     image.putpixel((0, 0), (255, 0, 0))
     exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Artist] = 6, "private"
     image.save("turned.png", exif=exif)
-    upright = read_picture(Path("turned.png"))
-    assert (upright.size, upright.getpixel((1, 0)), upright.info) == ((2, 3), (255, 0, 0), {})
+    upright = read_repainting(Request(init_img="turned.png", width=64), 64, print).pasted(None)
+    assert (upright.size, upright.getpixel((63, 0)), upright.info) == ((64, 96), (255, 0, 0), {})
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "CMYK"])
@@ -93,7 +100,7 @@ def test_mask_of_another_size(mode, keep, repaint):
     mask = Image.new(mode, (2, 1), keep)
     mask.putpixel((1, 0), repaint)
     mask.save("mask.png")
-    assert np.array(read_mask(Path("mask.png"), (4, 2))).tolist() == [[0, 0, 255, 255]] * 2
+    assert np.array(fitted_mask(read_mask(Path("mask.png")), (4, 2))).tolist() == [[0, 0, 255, 255]] * 2
 
 
 CLEAR, BLACK, WHITE, RED = (0, 0, 0, 0), (0, 0, 0, 255), (255, 255, 255, 255), (255, 0, 0, 255)
@@ -120,7 +127,7 @@ def layer(ground, spot, corner=None):
     ],
 )
 def test_the_marked_part_of_a_mask(mask, mode):
-    assert read_mask(mask, (5, 5), mode).getbbox() == (2, 2, 3, 3)
+    assert read_mask(mask, mode).getbbox() == (2, 2, 3, 3)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +142,7 @@ def test_the_marked_part_of_a_mask(mask, mode):
 )
 def test_an_ambiguous_mask_is_refused(mask, mode):
     with pytest.raises(RequestError, match="--mask-mode"):
-        read_mask(mask, (5, 5), mode)
+        read_mask(mask, mode)
 
 
 @pytest.mark.parametrize("side", [8193, 100_000])

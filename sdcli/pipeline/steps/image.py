@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from PIL import Image
+import numpy as np
 
 from sdcli.pipeline import pixels
 from sdcli.pipeline.job import Runner, State, Step
+from sdcli.pipeline.repainting import Repainting
+from sdcli.sampling import noise
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,24 @@ class ToImage(Step):
 
 
 @dataclass(frozen=True)
+class ClearMasked(Step):
+    """Replaces the latent under the mask: by the seed's first draw from that source of noise, or else by zeros."""
+
+    category, uses_seed = "sampling", True
+    rng: str | None
+
+    def run(self, state: State, runner: Runner) -> State:
+        assert state.values is not None and state.repaint is not None
+        blank = next(noise.draws(self.rng, state.seed, *state.values.shape[1:3])) if self.rng else np.float32(0)
+        return replace(state, values=np.where(state.repaint > 0, blank, state.values))
+
+
+@dataclass(frozen=True)
 class Paste(Step):
     """Puts back the input's colour profile, and its pixels outside the mask."""
 
-    original: Image.Image
-    mask: Image.Image | None
+    repainting: Repainting
+    is_idle: bool = False  # nothing was drawn
 
     def run(self, state: State, runner: Runner) -> State:
-        image = state.image.copy() if self.mask is None else Image.composite(state.image, self.original, self.mask)
-        image.info = dict(self.original.info)
-        return replace(state, image=image)
+        return replace(state, image=self.repainting.pasted(None if self.is_idle else state.image))
