@@ -2,9 +2,11 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
+from sdcli.bench import variants
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan import attention, choose, fuse, lower
@@ -18,47 +20,30 @@ from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, 
 from tests.kernels.support import weight
 
 
-def check(backend, graph, pick, precision="fp16"):
+def check(backend, graph, pick):
     """`pick` gives a problem's choice, or None to leave it to the planner."""
-    fused = FusedGraph(backend.card, "test", graph, "auto", precision)
+    fused = FusedGraph(backend.card, "test", graph, "auto", "fp16")
     choices = {out: pick(p) or fused.fastest.choices[out] for out, p in fused.problems.items()}
     plan = JobPlan({"test": fused.plan(choices)}, {"test": 0})
     assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
 
 
-def convolutions():
-    """Norm of two sources, shortcut, addend, phases and moments, with ragged rows, columns and channels."""
-    blocks, x = Blocks(), ops.placeholder("x", (2, 9, 17, 64))
-    joined = ops.concat(x, blocks.conv(x[:, :, :, :8], 24, size=1))
-    h = blocks.conv(ops.silu(blocks.group_norm(joined)), 168) + blocks.conv(joined, 168, size=1)
-    h = h + ops.placeholder("time", (2, 1, 1, 168))
-    doubled = blocks.conv(ops.upsample(x[:1, :5], 10, 34), 40)
-    return ops.Graph({"h": blocks.group_norm(h), "doubled": blocks.group_norm(doubled)})
+@cache
+def cases_of(card):
+    graphs = {name: graph for name, graph in variants.products() if name in ("residual", "upsampling", "linear")}
+    return list(variants.cases_of(card, graphs.items(), every_choice=True))
 
 
-def linears():
-    blocks, x = Blocks(), ops.placeholder("x", (1, 1, 300, 200))
-    h = blocks.linear(x, 168) + x[:, :, :, 8:176]
-    return ops.Graph({"out": ops.geglu(blocks.linear(blocks.layer_norm(h), 192))})
-
-
-@pytest.mark.parametrize(("splits", "precision"), [(1, "fp16"), (2, "fp16"), (1, "fp32-sums")])
 @pytest.mark.parametrize("tile", choose.PORTABLE_TILES + choose.HOPPER_TILES, ids=lambda t: "-".join(map(str, t)))
-def test_tile(cuda, tile, splits, precision):
-    if (tile.kernel == "hopper") != cuda.card.is_hopper:
+def test_tile(cuda, tile):
+    cases = [case for case in cases_of(cuda.card) if case.choice.tile == tile]
+    if "emulated" in cuda.name:  # each variant is slow to build, and one width shows the other sums and im2col
+        cases = [x for x in cases if tile.columns == 64 or (x.precision == "fp16" and x.choice.method != "im2col")]
+    if not cases:
         pytest.skip("another card's tile")
-    if precision == "fp32-sums" and (tile.is_winograd or not cuda.card.gains_by_half_sums):
-        pytest.skip("no other kernel")
-    if precision == "fp32-sums" and "emulated" in cuda.name and tile.columns != 64:
-        pytest.skip("each variant is slow to build, and one width shows the other sums")
-
-    def for_convolutions(problem):
-        if not problem.is_linear and (cuda.card.is_hopper or choose.can_run(cuda.card, problem, tile)):
-            return Choice("direct" if tile.haloed else "implicit", tile, splits, tile.haloed and problem.normalizes)
-
-    check(cuda, convolutions(), for_convolutions, precision)
-    if not tile.haloed:
-        check(cuda, linears(), lambda problem: Choice("gemm", tile, splits), precision)
+    for seed, case in enumerate(cases):
+        inputs, plan = inputs_of(case.plan.graph, seed), JobPlan({"test": case.plan}, {"test": 0})
+        assert_equals_unfused(results(cuda, plan, inputs), case.plan.graph, inputs)
 
 
 @pytest.mark.parametrize("method", ["direct", "implicit"])
@@ -128,7 +113,7 @@ def test_im2col_in_bands(cuda, band, splits):
     def pick(problem):
         return None if problem.is_linear or problem.phases > 1 else Choice("im2col", tile, splits, band=band)
 
-    check(cuda, convolutions(), pick)
+    check(cuda, dict(variants.products())["residual"], pick)
 
 
 @pytest.mark.parametrize("arch", TYPICAL_CARDS)
