@@ -74,11 +74,12 @@ def notice(text: str) -> None:
 
 def status(text: str) -> None:
     if not terminal.quiet:
-        write(text, sys.stderr)
+        failure(text)
 
 
 def failure(text: str) -> None:
-    write(text, sys.stderr)
+    """Printed even with `--quiet`. In a log, each message stays on its own line."""
+    write(wrapped(printable(text)) if sys.stderr.isatty() else text, sys.stderr)
 
 
 def write(text: str, stream: TextIO) -> None:
@@ -94,8 +95,10 @@ def print_json(value: Mapping[str, object]) -> None:
     print(json.dumps({**value, "notices": list(terminal.notices)}), flush=True)
 
 
-def wrapped(text: str, indent: str = "") -> str:
-    return textwrap.fill(text, min(shutil.get_terminal_size().columns, 100), subsequent_indent=indent)
+def wrapped(text: str) -> str:
+    """To the terminal's width, and only at spaces, so that paths and options stay whole."""
+    wrapper = textwrap.TextWrapper(shutil.get_terminal_size().columns, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.split("\n")))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> str:
@@ -173,7 +176,7 @@ class PicturesBar(ProgressBar):
         self._show_pictures(0)
 
     def _show_pictures(self, part: float) -> None:
-        layout = "{l_bar}{bar}| COUNT [{elapsed}<{remaining}]".replace("COUNT", f"{self._finished}/{self._count}")
+        layout = "{l_bar}{bar}| " + f"{self._finished}/{self._count}" + " [{elapsed}<{remaining}]"
         if self._bar is not None and self._task == "pictures":
             self._bar.bar_format = layout  # tqdm's own count would round a picture that is under way
         self._show("pictures", self._finished + part, self._count, bar_format=layout, smoothing=0, miniters=0)

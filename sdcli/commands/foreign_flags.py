@@ -27,7 +27,7 @@ _MEMORY = """
 _ANSWERS = {
     "--fa --diffusion-fa --mmap --force-sdxl-vae-conv-scale --eager-load": "is always on. Leave it out.",
     "--diffusion-conv-direct --vae-conv-direct": "is always on, for the layers where it is faster. Leave it out.",
-    _MEMORY: "is not needed: fitting the job to the memory is always on. Leave it out, or set --max-vram.",
+    _MEMORY: "is not needed: planning for the free memory, or for --max-vram, is always on.",
     "--lora-apply-mode": "is not supported: LoRAs are always applied as the weights load.",
     "-v --verbose": "is always on: each run ends with its times and memory.",
     "-t --threads": "is not supported. On the CPU, set OMP_NUM_THREADS.",

@@ -1,10 +1,11 @@
 """`-` as an option's value: standard input or output."""
 
 import io
+import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from sdcli.commands.console import terminal
+from sdcli.commands.console import status, terminal
 from sdcli.errors import FileError, RequestError
 from sdcli.request import SETTINGS
 from sdcli.settings.declare import MAX_TEXT
@@ -29,7 +30,7 @@ def read_piped(options: dict[str, Any], *, taken_by: str | None = None) -> dict[
 def _prompt() -> str:
     data = _read("prompt", 4 * MAX_TEXT)
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").rstrip("\n")
     except UnicodeError:
         raise RequestError("The prompt on standard input is not UTF-8 text.") from None
 
@@ -42,6 +43,8 @@ def read_piped_picture() -> "Image":
 
 
 def _read(what: str, limit: int) -> bytes:
+    if sys.stdin and sys.stdin.isatty():
+        status(f"Reading the {what} from standard input, until its end.")
     data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
     if not data:  # as when the command before it in the pipe has failed
         raise FileError(f"There is no {what} on standard input.")

@@ -72,8 +72,16 @@ def test_json_has_notices_and_errors(cli, command, notice):
     assert failed.status == 2 and "--wrong" in failed.json["error"] and failed.json["notices"] == []
 
 
-def test_a_piped_prompt(cli, piped):
-    piped("\ufeffcafé\r\nfox\r\n".encode())
+def test_a_terminal_gets_messages_in_whole_words(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    console.failure("Choose a name, or pass --no-metadata.\nSee help.")
+    assert capsys.readouterr().err == "Choose a name, or\npass --no-metadata.\nSee help.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_piped_prompt(cli, piped, encoding):
+    piped("café\r\nfox\r\n".encode(encoding))
     cli(*DRAW, "-p", "-", "-o", "a.png")
     assert read_texts(Path("a.png"))[0].startswith("café\nfox\nSteps:")
 
