@@ -10,6 +10,8 @@ import numpy as np
 from sdcli.kernels.backend import Duration
 from sdcli.kernels.cpu.plan import FLOP_PER_MS, CpuPlan, Step
 
+LAYER_S = 30e-6  # of Python, whatever the size
+
 
 def durations(plan: CpuPlan) -> dict[str, Duration]:
     per_flop, per_weight = _unit_seconds()
@@ -18,7 +20,7 @@ def durations(plan: CpuPlan) -> dict[str, Duration]:
         layers = [layer for step in steps for layer in step.layers]
         flop = sum(layer.flop for layer in layers)
         passes_ms = sum(layer.estimate_ms for layer in layers) - flop / FLOP_PER_MS  # these use one core on any CPU
-        return flop * per_flop + passes_ms / 1000
+        return flop * per_flop + passes_ms / 1000 + len(layers) * LAYER_S
 
     found = {}
     for name, schedule in plan.schedules.items():
