@@ -42,7 +42,7 @@ def seeded_checkpoint(name: str, architecture: Architecture) -> Checkpoint:
 
     class SeededWeights(Weights):
         def fetch(self, name: str, shape: tuple[int, ...]) -> Weight:
-            return Weight(tensors.setdefault(name, _seeded(name, shape)))
+            return Weight(tensors.setdefault(name, seeded_tensor(name, shape)))
 
     family = architecture.family
     settings = Settings("eps", False, family.size, family.latent_scale)
@@ -54,7 +54,7 @@ def seeded_checkpoint(name: str, architecture: Architecture) -> Checkpoint:
     return Checkpoint(name, name, "seeded weights", tensors, tensors)
 
 
-def _seeded(name: str, shape: tuple[int, ...]) -> Stored:
+def seeded_tensor(name: str, shape: tuple[int, ...]) -> Stored:
     """Scaled so that activations stay near one. No norm is the identity, and no bias is zero."""
     if len(shape) == 1:
         mean, spread = float(name.endswith("weight")), 0.1

@@ -12,8 +12,10 @@ from sdcli.models.families import Family
 from sdcli.models.identify.architecture import read_unet
 from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.identify.kinds import LORA, PART_TITLES, adapter_kind, trained_family
+from sdcli.models.identify.upscalers import upscaler_kind
 from sdcli.models.load import assemble, open_source
 from sdcli.models.settings import Settings
+from sdcli.models.upscaler import upscaler_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Summary:
     parts: dict[str, Part]
     settings: Settings | None  # of a model that we run
     refusal: str | None  # why `-m` would not take it, for what is no LoRA or embedding
+    scale: int | None = None  # of an upscaler that we run
 
 
 def summarize(source: str) -> Summary:
@@ -38,6 +41,14 @@ def summarize(source: str) -> Summary:
         parts = {"lora" if kind == LORA else "embedding": _part(checkpoint.listed.values())}
         trained_for = _adapter_family(checkpoint) or trained_family(checkpoint.metadata)
         return Summary(checkpoint.container, kind, trained_for, parts, None, None)
+
+    if "unet.conv_in.weight" not in checkpoint.tensors and (kind := upscaler_kind(checkpoint.listed)):
+        parts = {"upscaler": _part(checkpoint.listed.values())}
+        try:
+            upscaler = upscaler_of(checkpoint.listed, source, checkpoint.name)
+        except ModelError as refusal:
+            return Summary(checkpoint.container, kind, None, parts, None, str(refusal))
+        return Summary(checkpoint.container, kind, str(upscaler.shape), parts, None, None, upscaler.scale)
 
     parts = {network: _part(checkpoint.part(network).values()) for network in checkpoint.networks}
     try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.identify.checkpoint import Checkpoint
+from sdcli.models.identify.upscalers import UPSCALER, upscaler_kind
 
 PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
 LORA, EMBEDDING = "a LoRA", "a textual inversion embedding"
@@ -103,6 +104,10 @@ def require(checkpoint: Checkpoint, network: str) -> None:
     if kind := adapter_kind(checkpoint):
         use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
         raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
+    if "unet.conv_in.weight" not in checkpoint.tensors and (kind := upscaler_kind(checkpoint.listed)):
+        if kind != UPSCALER:
+            raise UnsupportedModel(label, kind)
+        raise ModelError(f"{label} is {kind}, and has no {title}: give it to --upscale-model or --hires-upscaler")
     if (kind := _unsupported_kind(checkpoint)) == _TAESD and "unet" in checkpoint.networks:
         if network == "vae":
             raise ModelError(f"{label} has {kind}, which sdcli does not run: give a full VAE to --vae")

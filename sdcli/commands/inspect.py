@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    file: Annotated[str, Argument(help="A model as -m takes it, a VAE, a LoRA, an embedding or a picture.")],
+    file: Annotated[
+        str, Argument(help="A model as -m takes it, a VAE, a LoRA, an embedding, an upscaler or a picture.")
+    ],
     json: Json = False,
 ) -> None:
     """Show what a checkpoint, a LoRA or a generated picture holds."""
@@ -64,10 +66,12 @@ def _as_json(summary: "Summary") -> dict[str, Any]:
 
 def _as_text(summary: "Summary") -> str:
     facts = [("Kind", summary.kind), ("Stored as", summary.container), ("Family", summary.family or "not known")]
+    if summary.scale:
+        facts.append(("Scale", f"{summary.scale}x"))
     if summary.settings:
         facts += [("" if index else "Settings", choice) for index, choice in enumerate(summary.settings.choices())]
     if summary.refusal:
-        facts.append(("Not for -m", summary.refusal))
+        facts.append(("Refused" if "upscaler" in summary.parts else "Not for -m", summary.refusal))
     rows = [
         (name, ", ".join(f"{count} {format}" for format, count in part.types.items()), f"{part.parameters:,}")
         for name, part in summary.parts.items()
