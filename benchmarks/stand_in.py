@@ -66,7 +66,8 @@ __global__ void bare_loop(u32* clocks) {{
   if (threadIdx.x + blockIdx.x == 0) clocks[0] = clock() - start;
 }}
 """
-IDLE = {"sm_86": ["4, 1", "1, 1"], "sm_75": ["4, 1", "1, 1"]}
+# Idle instructions of depth 16 and 8, after one that sums in fp32 and in fp16. Turing's come as two of depth 8.
+IDLE = {"sm_86": ("4, 0", "1, 1"), "sm_75": ("4, 0", "0, 2")}
 
 
 def headers(arch: str = "sm_86") -> dict[str, str]:

@@ -114,7 +114,8 @@ def products() -> Iterator[Named]:
     layers, x = Layers(), placeholder("x", (2, 9, 17, 64))
     joined = ops.concat(x, placeholder("skip", (2, 9, 17, 24)))
     h = layers.conv(ops.silu(layers.group_norm(joined)), 168) + layers.conv(joined, 168, size=1)
-    yield "residual", Graph({"out": layers.group_norm(h + placeholder("time", (2, 1, 1, 168)))})
+    h = h + placeholder("time", (2, 1, 1, 168)) + placeholder("residual", h.shape)
+    yield "residual", Graph({"out": layers.group_norm(h)})
     yield "upsampling", Graph({"out": layers.group_norm(layers.conv(ops.upsample(x[:1, :5], 10, 34), 40))})
 
     tokens = placeholder("x", (1, 1, 300, 200))
@@ -153,6 +154,8 @@ def attentions(card: Card) -> Iterator[Named]:
 def passes() -> Iterator[Named]:
     layers, x = Layers(), placeholder("x", (2, 9, 17, 44))
     yield "norms", Graph({"group": layers.group_norm(x), "layer": layers.layer_norm(x)})
+    wide = ops.concat(layers.conv(x, 88), layers.conv(x, 40))
+    yield "group norm in one launch", Graph({"out": ops.silu(layers.group_norm(wide))})
     yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 128, 128, 64)))})
     yield "copies", Graph({"joined": ops.concat(x, ops.silu(x)), "wrapped": ops.wrap(x, 1)})
     yield "shuffles", Graph({"out": ops.pixel_unshuffle(ops.pixel_shuffle(x, 2)[:, :, :, :8], 2)})

@@ -13,6 +13,7 @@ DEVICE float half_to_float(u16 h) { return __builtin_bit_cast(_Float16, h); }
 DEVICE u32 pack_halves(float low, float high) {
   return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16;
 }
+DEVICE float add_half(float total, u16 h) { return total + half_to_float(h); }
 DEVICE u32 fma_halves(u32 a, float factor, u32 b) {
   const auto one = [&](int shift) { return half_to_float(a >> shift) * factor + half_to_float(b >> shift); };
   return pack_halves(one(0), one(16));

@@ -12,7 +12,7 @@ DEVICE float operand_at(u64 descriptor, bool transposed, int row, int k) {
   return half_to_float(*reinterpret_cast<u16*>(emulator::shared + swizzle_128(start + offset)));
 }
 
-template <int Count>
+template <bool Transposed = false, int Count>
 DEVICE void warp_share_of_wgmma(float (&d)[Count], u64 a, const u32* a_registers, u64 b, bool keep) {
   struct {
     float* d;
@@ -27,7 +27,7 @@ DEVICE void warp_share_of_wgmma(float (&d)[Count], u64 a, const u32* a_registers
     for (int i = 0; i < 32 && first.a_registers; ++i) unpack_left(a, i, lane(i).a_registers);
     for (int i = 0; i < 256 && !first.a_registers; ++i)
       a[i / 16][i % 16] = operand_at(first.a, false, threadIdx.x / 32 % 4 * 16 + i / 16, i % 16);
-    for (int i = 0; i < 32 * Count; ++i) b[i / 16][i % 16] = operand_at(first.b, first.a_registers, i / 16, i % 16);
+    for (int i = 0; i < 32 * Count; ++i) b[i / 16][i % 16] = operand_at(first.b, Transposed, i / 16, i % 16);
     for (int i = 0; i < 32; ++i)
       for (int j = 0; j < Count / 4; ++j) accumulate(lane(i).d + 4 * j, i, a, b + 8 * j);
   });
@@ -41,6 +41,11 @@ DEVICE void wgmma(float (&d)[Count], u64 a, u64 b, int accumulate) {
 template <int Count>
 DEVICE void wgmma(float (&d)[Count], const u32 (&a)[4], u64 b, int accumulate) {
   warp_share_of_wgmma(d, 0, a, b, accumulate);
+}
+
+template <int Count>
+DEVICE void wgmma_transposed(float (&d)[Count], const u32 (&a)[4], u64 b, int accumulate) {
+  warp_share_of_wgmma<true>(d, 0, a, b, accumulate);
 }
 
 DEVICE void begin_wgmmas() {}

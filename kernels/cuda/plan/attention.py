@@ -23,8 +23,10 @@ def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_
         rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups)
     else:
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
-        plenty = q.batch * op.heads * q.width * slabs >= 256 * card.multiprocessors
-        strips = 2 if plenty and (tied and head <= 512 or head <= 64 and not is_short) else 1
+        has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
+        # Turing's copies pass through registers. Beside a GeForce's slow products, small heads gain more by a third block.
+        pays = card.arch >= 80 and (head >= 64 or not card.gains_by_half_sums)
+        strips = _strips(card, q.batch * op.heads, q.width * slabs) if has_room and pays else 1
         kernel = _kernel("attention_portable", head, slabs, keys, strips, tied, card.gains_by_half_sums)
         rows = 64 // slabs * strips
 
@@ -55,6 +57,12 @@ def _warpgroups(card: Card, head: int, heads: int, queries: int) -> int:
         return ceil_div(heads * ceil_div(queries, 64 * warpgroups), card.multiprocessors) * WAVE_COSTS[warpgroups]
 
     return min((count for count in WAVE_COSTS if head <= WIDEST_HEADS[count]), key=cost)
+
+
+def _strips(card: Card, heads: int, queries: int) -> int:
+    """Two for each warp read the keys half as often, if there are blocks enough and they come out even."""
+    single, double = (ceil_div(heads * ceil_div(queries, rows), card.multiprocessors) for rows in (64, 128))
+    return 2 if double > 1 and 2 * double < single * (1.1 if card.flop_per_clock < 2048 else 1.3) else 1
 
 
 def _kernel(name: str, *parameters: int) -> Kernel:

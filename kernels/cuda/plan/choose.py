@@ -26,7 +26,8 @@ HOPPER_TILES = [
     *(Tile("hopper", "gathered", 128, columns) for columns in (32, 64, 128, 160, 256)),
     *(Tile("hopper", "gathered", 256, columns) for columns in (128, 160)),
     *(Tile("hopper", "haloed", 128, columns) for columns in (64, 128, 160)),
-    *(Tile("hopper", "haloed", 256, columns) for columns in (32, 128, 160)),
+    *(Tile("hopper", "haloed", 256, columns) for columns in (32, 64, 128, 160)),
+    Tile("hopper", "winograd", 256, 128),
 ]
 THIN_TILE = Tile("thin", "gathered", 64, 64)
 NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
@@ -49,7 +50,7 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
         haloed = name == "direct"
         on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
         for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
-            if tile.haloed != haloed or not (on_hopper or can_run(card, problem, tile)):
+            if tile.haloed != haloed or not can_run(card, problem, tile):
                 continue
             for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
                 for splits in _splits(card, problem, Choice(name, tile, band=band)):
@@ -59,12 +60,13 @@ def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]
 
 
 def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
-    """Of a portable tile."""
+    if tile.packs_winograd and problem.source.channels * problem.columns > 512 * 512:
+        return False  # the weights would grow by too much
     if tile.is_winograd:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
         return suits and card.half_flop_per_clock > 0
     spills = card.arch < 80 and tile.rows * tile.columns > 128 * 128  # Turing fetches through registers
-    return tile.pipeline(card, problem).blocks > 0 and not spills
+    return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not spills)
 
 
 def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
@@ -77,6 +79,8 @@ def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
 
 def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
     """Those that nearly fill the card, and leave no split empty."""
+    if choice.tile.packs_winograd:
+        return {1}
     problem = choice.recast(problem)
     tiles, steps = choice.tiles(problem), choice.steps(problem)
     fills = (0.5, 1, 2) if card.is_hopper else (1, 2, 3, 4)  # several portable blocks share a multiprocessor

@@ -11,6 +11,7 @@ class HopperCosts(NamedTuple):
     shared_row: float  # through shared memory
     loaded_row: float  # from L2
     step: float
+    winograd_step: float
     lonely_step: float  # more, in an odd wave
     gathered_row: float  # of a convolution, whose addresses change at each step
     halo_row: float
@@ -56,7 +57,7 @@ Costs = HopperCosts | PortableCosts
 HOPPER = HopperCosts(
     rate=4100, shared_row=0.789, loaded_row=0.88, step=4.02, lonely_step=4.36, gathered_row=0.179, halo_row=1.28,
     normalized_row=1.56, first_halo_row=11.2, tile=586, output=0.0929, residual=0.0227, gate=0.0144, start=638,
-    joined_split=340, pass_byte=1,
+    winograd_step=200, joined_split=340, pass_byte=1,
 )  # fmt: skip
 FULL_RATE = PortableCosts(
     multiplying=1.9, shared_row=0.973, loaded_row=2.36, exposed=0.414, stage=141, weight_row=0.865, step=29.9,

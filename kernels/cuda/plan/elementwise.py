@@ -1,11 +1,11 @@
-"""Launches of the kernels in elementwise.cu and norms.cu."""
+"""Launches of the kernels in elementwise.cu."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, Moments, View, ceil_div, round_up
+from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, View, ceil_div, round_up
 from sdcli.kernels.cuda.plan.tiling import Problem
-from sdcli.kernels.graph import Function, GroupNorm, Resample, Shape, Shuffle
+from sdcli.kernels.graph import Function, Resample, Shuffle
 
 THREADS, ROWS = 256, 4
 
@@ -25,13 +25,6 @@ class Leak(NamedTuple):
 
     of_channel: Address | int = 0
     of_all: float = 0
-
-
-class ChannelMoments(NamedTuple):
-    moments: Moments
-    channels: int
-    entry_bits: int  # an entry covers one channel, or two
-    part_stride: int
 
 
 def _over_vectors(name: str, out: View, fields: dict[str, object]) -> Launch:
@@ -89,33 +82,3 @@ def shuffle(x: View, out: View, op: Shuffle) -> Launch:
 def sinusoid(t: View, out: View, width: int) -> Launch:
     grid = (ceil_div(out.pixel_stride, THREADS), 1, out.batch)
     return Launch(Kernel.of("elementwise.cu", "sinusoid", "Sinusoid"), grid, THREADS, dict(t=t, out=out, width=width))
-
-
-def layer_norm(x: View, out: View, vectors: dict[str, object], eps: float) -> Launch:
-    grid = (ceil_div(x.width, 4), x.height, x.batch)
-    return Launch(Kernel.of("norms.cu", "layer_norm", "LayerNorm"), grid, 128, dict(x=x, out=out, eps=eps, **vectors))
-
-
-def channel_moments(x: View) -> tuple[Launch, ChannelMoments]:
-    vectors, parts = ceil_div(x.channels, 8), ceil_div(x.shape.pixels, 32)
-    moments = Moments(Address(Buffer(x.batch * parts * vectors * 64)), parts * vectors * 8, parts)
-    kernel = Kernel.of("norms.cu", "channel_moments", "ChannelMoments")
-    launch = Launch(
-        kernel, (ceil_div(parts * vectors, 128), x.batch), 128, dict(x=x, out=moments, vectors=vectors, width=x.width)
-    )
-    return launch, ChannelMoments(moments, x.channels, 0, 8 * vectors)
-
-
-def group_affine(
-    norm: GroupNorm, vectors: dict[str, object], shape: Shape, sources: Sequence[ChannelMoments]
-) -> tuple[Launch, Address]:
-    size, padded = shape.channels // norm.groups, round_up(shape.channels, 64)
-    out = Address(Buffer(shape.batch * padded * 8))
-    threads = 1024 if sources[0].moments.parts * size > 4096 else 128
-    moments, channels, entry_bits, part_stride = map(list, zip(*sources, strict=True))
-    fields: dict[str, object] = dict(
-        moments=moments, channels=channels, entry_bits=entry_bits, part_stride=part_stride, out=out, group_size=size,
-        padded_channels=padded, share=1 / (size * shape.pixels), eps=norm.eps, **vectors,
-    )  # fmt: skip
-    kernel = Kernel.of("norms.cu", "group_affine", "GroupAffine", threads)
-    return Launch(kernel, (norm.groups, shape.batch), threads, fields), out

@@ -3,6 +3,7 @@
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.costs import FULL_RATE, HopperCosts, PortableCosts
 from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
+from sdcli.kernels.cuda.plan.norms import takes_one_launch
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 
 SUSTAINED = 0.85  # of the top clock, while the tensor cores are busy
@@ -74,8 +75,12 @@ def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Cho
     elif choice.method == "implicit":
         extra = costs.gathered_row * tile.rows
 
-    loaded, read = input_rows + tile.columns, tile.rows / 64 * (64 + tile.columns)
-    multiplying = 128 * area / min(card.flop_per_clock, costs.rate)
+    # A Winograd step is worth two plain ones, and reads four tiles of weights.
+    winograd = tile.is_winograd * (1 - ceil_div(problem.shortcut_channels, 64) / choice.steps(problem))
+    products, tiles = 1 + winograd, 1 + 3 * winograd
+    loaded, read = input_rows + tiles * tile.columns, products * tile.rows / 64 * (64 + tile.columns)
+    multiplying = 128 * area * products / min(card.flop_per_clock, costs.rate)
+    extra += tile.is_winograd * products * costs.winograd_step
     step = slowest(multiplying, costs.shared_row * (read + loaded), costs.loaded_row * loaded) + costs.step + extra
     return first + waves * (steps * step + _epilogue(costs, problem, area)) + waves % 2 * steps * costs.lonely_step
 
@@ -137,4 +142,6 @@ def total_us(card: Card, problem: Problem, choice: Choice) -> float:
         total += unfold_us(card, problem, choice)
     if problem.normalizes and not choice.fuses_norm:
         total += pass_us(card, 4 * problem.source.rows * problem.source.channels)
+    if problem.normalizes and (choice.fuses_norm or not takes_one_launch(card, problem.source, 32)):
+        total += launch_us(card) + 0.3  # for the scale and shift
     return total

@@ -166,10 +166,10 @@ class Launch:
             value = pending.pop()
             if isinstance(value, Address):
                 yield value.block
-            elif isinstance(value, View | Moments):
+            elif isinstance(value, View | Moments | TensorMap):
                 yield value.data.block
-            elif isinstance(value, list):
-                pending += value
+            elif isinstance(value, list | dict):
+                pending += value.values() if isinstance(value, dict) else value
 
 
 Offsets = Mapping[Block, int]

@@ -7,10 +7,12 @@ from itertools import accumulate
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdcli.kernels.cuda.plan.codebooks import codebook
 from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, ceil_div, round_up
 from sdcli.kernels.cuda.plan.patches import PatchTable
+from sdcli.kernels.cuda.plan.taps import UPSAMPLING, WINOGRAD
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
 from sdcli.kernels.weights import Bytes, Floats, Weight
@@ -134,6 +136,7 @@ class Matrix:
     gated: bool
     upsamples_2x: bool
     stacks_rows: bool
+    winograd: bool  # its taps are combined already, as Hopper's kernel needs them
     depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
 
     def __hash__(self) -> int:
@@ -148,8 +151,16 @@ class Matrix:
         return round_up(sum(conv.weight.shape[0] for conv in self.convs), 32)
 
     @property
+    def mix(self) -> NDArray[np.float64] | None:
+        return UPSAMPLING if self.upsamples_2x else WINOGRAD if self.winograd else None
+
+    @property
+    def phases(self) -> int:
+        return 1 if self.mix is None else len(self.mix)
+
+    @property
     def taps(self) -> int:
-        return 4 if self.upsamples_2x else 3 if self.stacks_rows else prod(self.convs[0].window)
+        return len(self.mix[0]) if self.mix is not None else 3 if self.stacks_rows else prod(self.convs[0].window)
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -170,7 +181,7 @@ class Matrix:
 
     @property
     def packed_bytes(self) -> int:
-        return (4 if self.upsamples_2x else 1) * self.steps * self.columns * 128
+        return self.phases * self.steps * self.columns * 128
 
     @cached_property
     def stays_quantized(self) -> bool:
@@ -220,12 +231,14 @@ class Matrix:
             fields = part.fields(payloads.plus(offset)) | dict(
                 channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
                 first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
-                gated=self.gated, upsamples_2x=self.upsamples_2x, stacks_rows=self.stacks_rows,
+                gated=self.gated, stacks_rows=self.stacks_rows,
                 vectors=8 * part.steps, chunk_vectors=8 if is_shortcut else self.depth // 8,
                 taps=1 if is_shortcut else self.taps,
             )  # fmt: skip
+            if self.mix is not None and not is_shortcut:
+                fields |= dict(mixes=True, mix=tuple(self.mix.flat))
             blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
-            launches.append(Launch(part.kernel, (blocks, 4 if self.upsamples_2x else 1), 128, fields))
+            launches.append(Launch(part.kernel, (blocks, self.phases), 128, fields))
         return launches
 
     def installation(self, at: Address, staging: Address) -> tuple[Address, list[Launch]]:

@@ -6,15 +6,16 @@ from typing import assert_never
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Layer
-from sdcli.kernels.cuda.plan import elementwise, estimates
+from sdcli.kernels.cuda.plan import elementwise, estimates, norms
 from sdcli.kernels.cuda.plan.attention import attend
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.elementwise import ChannelMoments, Leak
+from sdcli.kernels.cuda.plan.elementwise import Leak
 from sdcli.kernels.cuda.plan.fuse import unrepeated
 from sdcli.kernels.cuda.plan.homes import find_homes
 from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
 from sdcli.kernels.cuda.plan.layouts import Leaks, Matrix, NormVectors, WeightLayout
 from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, RowSum
+from sdcli.kernels.cuda.plan.norms import ChannelMoments, Groups
 from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Tensor
@@ -56,7 +57,7 @@ class Lowering:
                 case Product():
                     self._views[tensor] = self._product(tensor, node, choices[tensor])
                 case Normalize(op, inputs, silu):
-                    self._views[tensor] = self._apply(self._affine(op, inputs), inputs, silu)
+                    self._views[tensor] = self._normalize(op, inputs, silu)
                 case Plain(op, inputs):
                     self._plain(tensor, op, inputs)
                 case RowSum((stacked,)):
@@ -182,7 +183,7 @@ class Lowering:
                 self._emit("geglu", elementwise.pointwise([value], out, others=[gate], function="gelu", gated=True))
             case ops.LayerNorm(eps=eps):
                 vectors = NormVectors(op)
-                self._emit("layer norm", elementwise.layer_norm(views[0], out, vectors.fields(self._use(vectors)), eps))
+                self._emit("layer norm", norms.layer_norm(views[0], out, vectors.fields(self._use(vectors)), eps))
             case ops.Sinusoid(width):
                 self._emit("sinusoid", elementwise.sinusoid(self._floats[inputs[0]], out, width))
             case ops.Attention(heads):
@@ -201,24 +202,33 @@ class Lowering:
                 assert_never(op)
         self._views[tensor] = out
 
-    def _affine(self, norm: ops.GroupNorm, sources: Sequence[Tensor]) -> Address:
-        """A group norm's scale and shift for each image and channel."""
+    def _groups(self, norm: ops.GroupNorm, sources: Sequence[Tensor]) -> Groups:
         vectors, found = NormVectors(norm), []
         fields = vectors.fields(self._use(vectors))
         for source in sources:
             image = unrepeated(self._nodes, source)
             moments = self._channel_moments.get(image) if _has_even_groups(norm) else None
             if moments is None:
-                launch, moments = elementwise.channel_moments(self._views[image])
+                launch, moments = norms.channel_moments(self._views[image])
                 self._emit("moments", launch, 2 * prod(image.shape))
             found.append(moments if image is source else moments._replace(moments=_for_all(moments.moments)))
-        launch, affine = elementwise.group_affine(norm, fields, _joined(sources), found)
-        self._emit("group affine", launch, sum(m.moments.data.block.nbytes for m in found))
+        return Groups(norm, fields, _joined(sources), found)
+
+    def _affine(self, groups: Groups) -> Address:
+        """A group norm's scale and shift for each image and channel."""
+        launch, affine = norms.group_affine(groups)
+        self._emit("group affine", launch, sum(each.moments.data.block.nbytes for each in groups.sources))
         return affine
 
-    def _apply(self, affine: Address, sources: Sequence[Tensor], silu: bool) -> View:
-        out, views = View.halves(_joined(sources)), [self._views[source] for source in sources]
-        self._emit("group norm", elementwise.pointwise(views, out, affine=affine, function="silu" if silu else None))
+    def _normalize(self, norm: ops.GroupNorm, sources: Sequence[Tensor], silu: bool) -> View:
+        groups, views = self._groups(norm, sources), [self._views[source] for source in sources]
+        out = View.halves(groups.shape)
+        function: ops.Function | None = "silu" if silu else None
+        if norms.takes_one_launch(self._card, groups.shape, norm.groups) and all(view.is_flat for view in views):
+            launch = norms.group_norm(groups, views, out, function)
+        else:
+            launch = elementwise.pointwise(views, out, affine=self._affine(groups), function=function)
+        self._emit("group norm", launch)
         return out
 
     def _weights(self, matrix: Matrix) -> tuple[dict[str, object], list[Transfer]]:
@@ -244,9 +254,11 @@ class Lowering:
         problem = choice.recast(whole)
         windowed, shortcuts = ([self._views[t] for t in group] for group in (node.sources, node.shortcut_sources))
         addends = [self._views[addend].broadcast(tensor.shape) for addend in node.addends]
-        affine = self._affine(node.group_norm, node.sources) if node.group_norm else None
-        if affine and not choice.fuses_norm:
-            windowed, affine = [self._apply(affine, node.sources, silu=True)], None
+        affine = None
+        if node.group_norm and choice.fuses_norm:
+            affine = self._affine(self._groups(node.group_norm, node.sources))
+        elif node.group_norm:
+            windowed = [self._normalize(node.group_norm, node.sources, silu=True)]
         out = result.part((0, 0, 0, 0), problem.out, (1, problem.phases // 2, 2)) if node.upsamples_2x else result
         if node.is_linear:
             windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
@@ -256,9 +268,9 @@ class Lowering:
             if isinstance(node.activation, ops.LeakyRelu)
             else dict(activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
         )
-        layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.depth(problem)
+        layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.tile.packs_winograd, choice.depth(problem)
         fields, transfers = self._weights(Matrix(node.convs, node.shortcut, node.layer_norm, *layout))
-        fields |= epilogue | dict(affine=affine, gains=node.gains)
+        fields |= epilogue | dict(affine=affine)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
             rows = self._row_moments[image]
@@ -269,7 +281,7 @@ class Lowering:
             fields["output_rows"] = self._row_moments[tensor] = rows
 
         bands = choice.bands(problem)
-        band_parts = [choice.cells(count, out.width).patches * problem.phases for _, count in bands]
+        band_parts = [choice.moment_parts(count, out.width) * problem.phases for _, count in bands]
         moments, pairs = None, problem.columns // 2
         if tensor in self._wants_channels and not node.gated:
             parts = sum(band_parts)
@@ -298,9 +310,11 @@ class Lowering:
                 self._emit(
                     unfolding, elementwise.unfold(image_view, windowed[0], problem, top - first * problem.stride, left)
                 )
-            own = fields | dict(addends=[addend.rows(first, count) for addend in addends], output_channels=moments)
+            own = fields | dict(output_channels=moments)
             own_shortcuts = [shortcut.rows(first, count) for shortcut in shortcuts]
-            launches = multiply(card, problem, choice, windowed, own_shortcuts, out.rows(first, count), own, partials)
+            own_addends = [(addend.rows(first, count), gain) for addend, gain in zip(addends, node.gains, strict=True)]
+            views = windowed, own_shortcuts, own_addends, out.rows(first, count)
+            launches = multiply(card, problem, choice, *views, own, partials)
             launches[0].awaits, transfers = transfers, []
             for layer, launch in zip((main, join), launches, strict=False):
                 self._emit(layer, launch)

@@ -11,6 +11,8 @@ from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 JOIN_COLUMNS = 32
 THIN_BLOCKS = 8  # resident on a multiprocessor
 
+Addend = tuple[View, float]  # with its gain
+
 
 def multiply(
     card: Card,
@@ -18,6 +20,7 @@ def multiply(
     choice: Choice,
     windowed: Sequence[View],
     shortcuts: Sequence[View],
+    addends: Sequence[Addend],
     out: View,
     fields: dict[str, object],
     partials: Address | None,
@@ -42,7 +45,8 @@ def multiply(
         cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
         cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
         patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
-        items=items, tiles=row_tiles * column_tiles, splits=choice.splits, partials=partials, patches=patches, out=out,
+        items=items, tiles=row_tiles * column_tiles, **_read_by_threads(addends),
+        splits=choice.splits, partials=partials, patches=patches, out=out,
         split_steps=ceil_div(steps, choice.splits), **_tile_order(card, problem, choice, row_tiles, column_tiles),
     )  # fmt: skip
 
@@ -53,7 +57,9 @@ def multiply(
     if tile.kernel == "hopper":
         box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)
         maps = [TensorMap.of(x.data, _axes(x), box, stride) for x in sources]
-        kernel = _kernel("product_hopper", tile.rows, tile.columns, tile.haloed)
+        patch = (64, 8, 8, 1) if tile.haloed else (64, cells.width, cells.height, 1)
+        fields |= _residual_by_tma(addends, patch) if tile.columns >= 128 else {}
+        kernel = _kernel("product_hopper", tile.rows, tile.columns, f"Form::{tile.form}")
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
         launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
     else:
@@ -63,10 +69,32 @@ def multiply(
         launches = [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
-        done_with = {"sources", "weights", "bias", "weight_sums"}  # naming them would keep their memory taken
+        done_with = {
+            "sources",
+            "weights",
+            "bias",
+            "weight_sums",
+            "residual_map",
+        }  # naming them would keep their memory taken
         join_fields = {name: value for name, value in fields.items() if name not in done_with}
         launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
     return launches
+
+
+def _read_by_threads(addends: Sequence[Addend]) -> dict[str, object]:
+    return dict(addends=[view for view, _ in addends], gains=tuple(gain for _, gain in addends))
+
+
+def _residual_by_tma(addends: Sequence[Addend], box: tuple[int, int, int, int]) -> dict[str, object]:
+    """The first addend with pixels of its own is fetched during the main loop, instead of before it."""
+    for index, (view, gain) in enumerate(addends):
+        if view.pixel_stride and (view.row_stride or view.height == 1):
+            return _read_by_threads([*addends[:index], *addends[index + 1 :]]) | dict(
+                residual_map=TensorMap.of(view.data, _axes(view), box),
+                residual_gain=gain,
+                residual_is_shared=not view.image_stride,
+            )
+    return {}
 
 
 def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, column_tiles: int) -> dict[str, object]:

@@ -10,7 +10,7 @@ from sdcli.kernels.cuda.plan.nodes import Product
 from sdcli.kernels.graph import Shape, Tensor
 
 HALOED_CELLS = {64: (8, 8), 128: (16, 8), 256: (16, 16)}
-Form = Literal["gathered", "haloed", "winograd", "upsampling"]  # see product_portable.cu
+Form = Literal["gathered", "haloed", "winograd", "upsampling"]  # see product.cuh
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,18 @@ class Tile(NamedTuple):
     def is_winograd(self) -> bool:
         return self.form in ("winograd", "upsampling")
 
+    @property
+    def packs_winograd(self) -> bool:
+        """Its weights are a layout of their own, and a third larger."""
+        return self.is_winograd and self.kernel == "hopper"
+
     def half_sums(self, card: Card) -> bool:
-        return self.kernel == "portable" and (self.is_winograd or card.gains_by_half_sums)
+        """Winograd adds its inputs in fp16 on any card."""
+        return self.is_winograd or (self.kernel == "portable" and card.gains_by_half_sums)
 
     def halo_pixels(self, problem: Problem) -> int:
         if self.is_winograd:
-            return 18 * 10 if self.form == "winograd" else 17 * 6
+            return 18 * (self.rows // 16 + 2) if self.form == "winograd" else 17 * 6
         width, height = HALOED_CELLS[self.rows]
         return ((height - 1) * problem.stride + problem.window[0]) * ((width - 1) * problem.stride + problem.window[1])
 
@@ -168,6 +174,13 @@ class Choice:
 
     def cells(self, height: int, width: int) -> Cells:
         return cover(height, width, self.tile.rows if self.tile.haloed else 0)
+
+    def moment_parts(self, height: int, width: int) -> int:
+        """Of an image. The two patches of a warpgroup make one part if they share a cell."""
+        joins = (
+            self.tile.haloed and self.splits == 1 and self.tile.rows == (256 if self.tile.kernel == "hopper" else 128)
+        )
+        return self.cells(height, width).patches // (2 if joins else 1)
 
     def bands(self, problem: Problem) -> list[tuple[int, int]]:
         """The first row and the number of rows of each."""

@@ -21,18 +21,20 @@ class Binary(NamedTuple):
 
 
 def wgmma_header() -> str:
-    """wgmma(d, a, b, accumulate). With `a` in registers, `b` is read transposed: that form serves attention's values."""
+    """wgmma(d, a, b, accumulate), with `a` in shared memory or in registers; and wgmma_transposed, which reads `b` so."""
     lines = ["#pragma once"]
     for count in range(4, 129, 4):
         sums = ", ".join(f"%{i}" for i in range(count))
         outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
         b, flag, *a = (f"%{count + i}" for i in range(6))
-        for parameter, operand, inputs, transposes in (
-            ("u64 a", a[0], '"l"(a)', "0, 0"),
-            ("const u32 (&a)[4]", "{" + ", ".join(a) + "}", ", ".join(f'"r"(a[{i}])' for i in range(4)), "1"),
+        in_registers = "const u32 (&a)[4]", "{" + ", ".join(a) + "}", ", ".join(f'"r"(a[{i}])' for i in range(4))
+        for name, parameter, operand, inputs, transposes in (
+            ("wgmma", "u64 a", a[0], '"l"(a)', "0, 0"),
+            ("wgmma", *in_registers, "0"),
+            ("wgmma_transposed", *in_registers, "1"),
         ):
             lines.append(
-                f"DEVICE void wgmma(float (&d)[{count}], {parameter}, u64 b, int accumulate) {{ asm volatile("
+                f"DEVICE void {name}(float (&d)[{count}], {parameter}, u64 b, int accumulate) {{ asm volatile("
                 f'"{{ .reg .pred p; setp.ne.b32 p, {flag}, 0; wgmma.mma_async.sync.aligned.m64n{2 * count}k16'
                 f'.f32.f16.f16 {{{sums}}}, {operand}, {b}, p, 1, 1, {transposes}; }}"'
                 f' : {outputs} : "l"(b), "r"(accumulate), {inputs}); }}'

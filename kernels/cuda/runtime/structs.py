@@ -48,8 +48,7 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 def encode(launch: Launch, resolve: Resolve, encode_map: EncodeMap) -> bytes:
     kind = layout(launch.kernel.argument)
-    given = ((name, value) for name, value in launch.fields.items() if value is not None)
-    filled = kind(**{name: _member(kind.types[name], value, resolve, encode_map) for name, value in given})
+    filled = _member(kind, launch.fields, resolve, encode_map)
     return bytes(filled) + bytes(-ctypes.sizeof(kind) % 64)  # a struct with tensor maps is padded to their alignment
 
 
@@ -60,6 +59,9 @@ def _member(kind: Any, value: Any, resolve: Resolve, encode_map: EncodeMap) -> A
         return resolve(value)
     if isinstance(value, TensorMap):
         return kind.from_buffer_copy(encode_map(value, resolve(value.data)))
+    if isinstance(value, dict):
+        given = ((name, member) for name, member in value.items() if member is not None)
+        return kind(**{name: _member(kind.types[name], member, resolve, encode_map) for name, member in given})
     if isinstance(value, list):
         return tuple(_member(kind._type_, item, resolve, encode_map) for item in value)
     return tuple(resolve(item) if isinstance(item, Address) else item for item in value)

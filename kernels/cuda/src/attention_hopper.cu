@@ -65,7 +65,7 @@ struct Block {
     const u64 values = descriptor(kTied ? key_slot : v.take(v.kLoaded), 8 * kRowBytes, kKeyBox);
     begin_wgmmas();
 #pragma unroll
-    for (int i = 0; i < Keys / 16; ++i) wgmma(out, weights[i], values + i * kRowBytes, true);
+    for (int i = 0; i < Keys / 16; ++i) wgmma_transposed(out, weights[i], values + i * kRowBytes, true);
     commit_wgmmas();
   }
 

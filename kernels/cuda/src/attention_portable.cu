@@ -141,6 +141,7 @@ struct Block {
 };
 
 template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums>
-__global__ void __launch_bounds__(128) attention_portable(const __grid_constant__ Attention a) {
+__global__ void __launch_bounds__(128, Head <= 80 && Strips == 1 ? 3 : 2)
+    attention_portable(const __grid_constant__ Attention a) {
   Block<Head, Slabs, Keys, Strips, Tied, HalfSums>{a}.run();
 }

@@ -66,7 +66,7 @@ DEVICE uint4 narrow(const float (&v)[8]) {
 
 // The second level of a two-level sum: a pair of fp16 partial sums joins the fp32 totals.
 DEVICE void promote(float* totals, u32 pair) {
-  totals[0] += half_to_float(u16(pair)), totals[1] += half_to_float(u16(pair >> 16));
+  totals[0] = add_half(totals[0], u16(pair)), totals[1] = add_half(totals[1], u16(pair >> 16));
 }
 
 template <int N>

@@ -56,7 +56,7 @@ struct alignas(128) Terms {
   }
 };
 
-template <int Patches, int Columns>
+template <int Patches, int Columns, bool OneCell = false>  // all patches are in one cell, so in one image
 struct Sums {
   static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
   static constexpr int kScratchBytes = 4 * Patches * Columns * sizeof(float);
@@ -81,6 +81,19 @@ struct Sums {
         }
       }
     }
+  }
+
+  // Adds channels 64 chunk to 64 chunk + 63 of one patch, from a tile in shared memory.
+  DEVICE void add_tile(u32 tile, int patch, int chunk, float gain) {
+#pragma unroll
+    for (int row = 2 * patch; row < 2 * patch + 2; ++row)
+#pragma unroll
+      for (int group = 2 * chunk; group < 2 * chunk + 2 && group < kGroups; ++group) {
+        float v[8];
+        widen(v, shared_at<uint4>(swizzled(tile, in_patch(row), group % 2 * 4 + threadIdx.x % 4)));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum_at(row, group, i) = fmaf(v[i], gain, sum_at(row, group, i));
+      }
   }
 
   // `first_row` is where these patches start among the rows of the terms.
@@ -230,36 +243,38 @@ struct Sums {
     return v[0];
   }
 
-  // A part covers one patch and two channels: few enough values for plain fp32 sums to survive a large mean.
+  // A part covers two channels of one patch, or of all if they share a cell: few enough values for plain fp32 sums to
+  // survive a large mean.
   DEVICE void emit_channel_moments(const Product& p, const Work& work, u32 scratch, int barrier) {
-    auto& of_warp = shared_at<float[4][Patches * Columns]>(scratch);
+    constexpr int kJoined = OneCell ? Patches : 1, kParts = Patches / kJoined;
+    auto& of_warp = shared_at<float[4][kParts * Columns]>(scratch);
     const int thread = threadIdx.x % 128, lane = thread % 32;
+    bool inside[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) inside[row] = room_of(p, pixel_of(p, work, row)) > 0;
     sync_threads(barrier, 128);  // the last tile's sums may still be in use
 #pragma unroll
-    for (int patch = 0; patch < Patches; ++patch) {
-      const bool inside[2] = {room_of(p, pixel_of(p, work, 2 * patch)) > 0,
-                              room_of(p, pixel_of(p, work, 2 * patch + 1)) > 0};
+    for (int part = 0; part < kParts; ++part)
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         float v[8] = {};
 #pragma unroll
-        for (int row = 0; row < 2; ++row)
+        for (int row = 2 * kJoined * part; row < 2 * kJoined * (part + 1); ++row)
           if (inside[row])
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-              const float x = sum_at(2 * patch + row, group, i);
+              const float x = sum_at(row, group, i);
               v[i & ~1] += x, v[i | 1] = fmaf(x, x, v[i | 1]);
             }
-        of_warp[thread / 32][patch * Columns + 32 * group + lane % 4 * 8 + lane / 4] = sum_and_scatter(v);
+        of_warp[thread / 32][part * Columns + 32 * group + lane % 4 * 8 + lane / 4] = sum_and_scatter(v);
       }
-    }
     sync_threads(barrier, 128);
-    for (int i = thread; i < Patches * Columns; i += 128) {
-      const int patch = work.patch + i / Columns, column = work.column + i % Columns;
-      const int n = pixel_at(p, patch).n, in_image = patch - (n * p.cells_in_image.value << p.cell_patch_bits);
+    for (int i = thread; i < kParts * Columns; i += 128) {
+      const int patch = work.patch + i / Columns, column = work.column + i % Columns, n = pixel_at(p, patch).n;
+      const int part = (patch - (n * p.cells_in_image.value << p.cell_patch_bits)) / kJoined;
       float* to = reinterpret_cast<float*>(p.output_channels.data + n * p.output_channels.image_stride);
       if (n < p.out.batch && column < p.columns)
-        to[i64((in_image << p.phase_bits) + work.phase) * p.columns + column] =
+        to[i64((part << p.phase_bits) + work.phase) * p.columns + column] =
             (of_warp[0][i] + of_warp[1][i]) + (of_warp[2][i] + of_warp[3][i]);
     }
   }

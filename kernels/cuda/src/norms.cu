@@ -36,28 +36,23 @@ __global__ void __launch_bounds__(128) channel_moments(const __grid_constant__ C
   }
 }
 
-// Turns the moments of one or two tensors, side by side, into a group norm's scale and shift for each channel:
-// [image][channel][2], with zeros up to `padded_channels`. A block takes one group of one image.
-struct GroupAffine {
+// The moments of one or two tensors side by side, and the group norm that they are for.
+struct Groups {
   Moments moments[2];
   int channels[2];
   int entry_bits[2];  // an entry covers one channel, or two
   int part_stride[2];
-  const float* scale;
+  const float* scale;  // both padded with zeros
   const float* shift;
-  float2* out;
-  int group_size, padded_channels;
+  int size;
   double share;  // of one value in a group
   float eps;
 };
 
+// A group's mean and the inverse of its deviation, by `Threads` neighbours.
 template <int Threads>
-__global__ void __launch_bounds__(Threads) group_affine(const __grid_constant__ GroupAffine a) {
-  const int n = blockIdx.y, first = blockIdx.x * a.group_size, end = first + a.group_size;
-  await_previous_kernel();
-  const int own = min(first + int(threadIdx.x), end - 1);
-  float scale = a.scale[own], shift = a.shift[own];  // on their way while the moments are
-
+DEVICE float2 statistics(const Groups& a, int n, int group) {
+  const int first = group * a.size, end = first + a.size, thread = threadIdx.x % Threads;
   double sum = 0, squares = 0;  // the difference of the two cancels when the mean is large
   for (int i = 0, start = 0; i < 2; start += a.channels[i++]) {
     const int from = max(first - start, 0) >> a.entry_bits[i];
@@ -65,21 +60,92 @@ __global__ void __launch_bounds__(Threads) group_affine(const __grid_constant__ 
     if (entries <= 0) continue;
     const int lane_bits = min(32 - __clz(entries - 1), 5), lanes = 1 << lane_bits;  // neighbours share a part
     const float2* moments = a.moments[i].data + n * a.moments[i].image_stride + from;
-    for (int entry = threadIdx.x & (lanes - 1); entry < entries; entry += lanes)
+    for (int entry = thread & (lanes - 1); entry < entries; entry += lanes)
 #pragma unroll 8
-      for (int part = threadIdx.x >> lane_bits; part < a.moments[i].parts; part += Threads >> lane_bits) {
+      for (int part = thread >> lane_bits; part < a.moments[i].parts; part += Threads >> lane_bits) {
         const float2 m = moments[i64(part) * a.part_stride[i] + entry];
         sum += m.x, squares += m.y;
       }
   }
   const double mean = reduce<Threads, Sum>(sum) * a.share;
   const float variance = reduce<Threads, Sum>(squares) * a.share - mean * mean;
-  const float inverse = rsqrtf(fmaxf(variance, 0.f) + a.eps);
+  return {float(mean), rsqrtf(fmaxf(variance, 0.f) + a.eps)};
+}
 
-  const int last = end == a.channels[0] + a.channels[1] ? a.padded_channels : end;
+DEVICE float2 affine_of(float2 statistics, float scale, float shift) {
+  return {scale * statistics.y, fmaf(-statistics.x, scale * statistics.y, shift)};
+}
+
+// A group norm's scale and shift for each channel: [image][channel][2], with zeros up to `padded_channels`. A block
+// takes one group of one image.
+struct GroupAffine {
+  Groups groups;
+  float2* out;
+  int padded_channels;
+};
+
+template <int Threads>
+__global__ void __launch_bounds__(Threads) group_affine(const __grid_constant__ GroupAffine a) {
+  const Groups& g = a.groups;
+  const int n = blockIdx.y, first = blockIdx.x * g.size, end = first + g.size;
+  const int own = min(first + int(threadIdx.x), end - 1);
+  float scale = g.scale[own], shift = g.shift[own];
+  await_previous_kernel();
+  const float2 found = statistics<Threads>(g, n, blockIdx.x);
+
+  const int last = end == g.channels[0] + g.channels[1] ? a.padded_channels : end;
   for (int channel = first + threadIdx.x; channel < last; channel += Threads) {
-    if (channel != own) scale = channel < end ? a.scale[channel] : 0, shift = channel < end ? a.shift[channel] : 0;
-    a.out[n * a.padded_channels + channel] = {scale * inverse, fmaf(-float(mean), scale * inverse, shift)};
+    if (channel != own) scale = channel < end ? g.scale[channel] : 0, shift = channel < end ? g.shift[channel] : 0;
+    a.out[n * a.padded_channels + channel] = affine_of(found, scale, shift);
+  }
+}
+
+// The whole norm in one launch, for small maps. A block takes 64 channels of 128 pixels, and each of its warps works
+// out one of the groups among them. Needs flat views, and groups of at least 10 channels.
+struct GroupNorm {
+  Groups groups;
+  View sources[2], out;
+  Divisor size;
+  Activation activation;
+};
+
+__global__ void __launch_bounds__(256) group_norm(const __grid_constant__ GroupNorm a) {
+  __shared__ float2 of_group[8];
+  const int n = blockIdx.z, channel = 64 * blockIdx.x + threadIdx.x % 8 * 8, first = 128 * blockIdx.y + threadIdx.x / 8;
+  const int first_group = divide(64 * blockIdx.x, a.size).quotient, group = first_group + threadIdx.x / 32;
+  const bool second = channel >= a.sources[0].channels;
+  const int pixels = channel < a.out.channels ? a.out.width : 0;
+  float scale[8], shift[8];
+  load_floats(scale, a.groups.scale + channel);
+  load_floats(shift, a.groups.shift + channel);
+  await_previous_kernel();
+
+  uint4 raw[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const half* from = at(a.sources[second], n, 0, first + 32 * i) + channel - (second ? a.sources[0].channels : 0);
+    raw[i] = load8_if(first + 32 * i < pixels, from);
+  }
+  if (group * a.size.value < 64 * blockIdx.x + 64) {
+    const float2 found = statistics<32>(a.groups, n, group);
+    if (threadIdx.x % 32 == 0) of_group[threadIdx.x / 32] = found;
+  }
+  __syncthreads();
+
+  float2 affine[8];
+#pragma unroll
+  for (int j = 0; j < 8; ++j)
+    affine[j] = affine_of(of_group[divide(channel + j, a.size).quotient - first_group], scale[j], shift[j]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float v[8];
+    widen(v, raw[i]);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) v[j] = fmaf(v[j], affine[j].x, affine[j].y);
+    if (a.activation.q0 != 0)
+#pragma unroll
+      for (int j = 0; j < 8; ++j) v[j] = activate(v[j], a.activation);
+    store_if(first + 32 * i < pixels, at(a.out, n, 0, first + 32 * i) + channel, narrow(v));
   }
 }
 

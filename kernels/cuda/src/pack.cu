@@ -29,7 +29,9 @@ struct Pack {
   int columns, weight_steps;
   int first_column, first_step;
   int padded_rows;  // the last weight of a product also clears the spare columns
-  int gated, upsamples_2x;
+  int gated;
+  int mixes;        // each packed tap is a weighted sum of the 3x3 stored ones
+  float mix[144];   // [phase][packed tap][stored tap]
   int stacks_rows;  // row y of the window goes to columns 8y to 8y + 7
   Divisor vectors, chunk_vectors, taps;
 };
@@ -98,7 +100,7 @@ DEVICE void apply(float (&v)[8], const float (&before)[8], const Patch& patch, c
 
 // Adds the patched values of a run.
 template <Format F>
-DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
+DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run, float share = 1) {
   float v[8] = {};
   const i64 first = i64(run.row) * run.width + run.first;
   if (run.stride == 1 && run.width % 8 == 0) {
@@ -124,7 +126,7 @@ DEVICE void gather(float (&sum)[8], const Pack& a, const Run& run) {
     apply(v, before, a.patches[i], reinterpret_cast<const u8*>(a.patches), run);
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sum[i] += i < run.count ? v[i] : 0;
+  for (int i = 0; i < 8; ++i) sum[i] += i < run.count ? share * v[i] : 0;
 }
 
 DEVICE Run run_at(const Pack& a, int row, int channel, int tap) {
@@ -182,11 +184,10 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
         if (row_group < 24 && row_group % 8 < a.rows)
           gather<F>(v[r], a, run_at(a, row_group % 8, channel, row_group / 8 * 3 + tap));
       } else {
-        // On a doubled image, the stored taps that fall on the same small pixel add up.
 #pragma unroll 1
-        for (int t = a.upsamples_2x ? 0 : tap; t < (a.upsamples_2x ? 9 : tap + 1); ++t)
-          if (!a.upsamples_2x || (t / 3 + 1 - phase / 2) / 2 * 2 + (t % 3 + 1 - phase % 2) / 2 == tap)
-            gather<F>(v[r], a, run_at(a, row, channel, t));
+        for (int t = a.mixes ? 0 : tap; t < (a.mixes ? 9 : tap + 1); ++t)
+          if (const float share = a.mixes ? a.mix[9 * (phase * a.taps.value + tap) + t] : 1; share != 0)
+            gather<F>(v[r], a, run_at(a, row, channel, t), share);
       }
     }
   }

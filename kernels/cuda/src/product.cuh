@@ -21,7 +21,8 @@ struct Moments {
 };
 
 struct Product {
-  TensorMap maps[4];  // of the sources, on Hopper
+  TensorMap maps[4];       // of the sources, on Hopper
+  TensorMap residual_map;  // there, one addend may come by TMA
   View sources[4];
   int first_chunk[4];
   const float* affine;  // direct method: [image][chunk][channel][2], a group norm to apply with SiLU to the tile
@@ -33,7 +34,7 @@ struct Product {
   Divisor taps, window_width;
   int window_height, stride, pad_top, pad_left;
   int window_chunks, steps;
-  int phase_bits;  // 0 or 2
+  int phase_bits;  // 0, 1 or 2
 
   Divisor cells_across, cells_in_image;
   int cell_width, cell_height, cell_patch_bits, patch_width_bits;
@@ -50,7 +51,9 @@ struct Product {
 
   View out;  // with phases, the pixels of the first
   View addends[2];
-  float gains[2];  // of the addends
+  float gains[2];          // of the addends
+  float residual_gain;     // 0 if none comes by TMA
+  int residual_is_shared;  // by all images
   const float* bias;
   Leak leak;
   Activation activation;
@@ -61,6 +64,14 @@ struct Product {
   float eps;
   Moments output_rows;      // for a layer norm to come
   Moments output_channels;  // [image][part][channel pair], for a group norm to come
+};
+
+// How the input gets to the tensor cores.
+enum class Form {
+  gathered,    // GEMM, implicit: each step copies its own pixels
+  haloed,      // direct: a tile with its border is copied once a chunk, normalised if asked, and serves every tap
+  winograd,    // the same, with a step for each column of a 3x3 window
+  upsampling,  // the same on a doubled image. Output rows are not split into phases, only columns
 };
 
 struct Work {
@@ -92,8 +103,10 @@ DEVICE Pixel pixel_at(const Product& p, int patch, int row = 0) {
 }
 
 // The input pixel under the first tap of an output pixel's window.
+template <Form F = Form::gathered>
 DEVICE Pixel window_corner(const Product& p, const Pixel& out, int phase) {
-  return {out.n, out.y * p.stride - p.pad_top + (phase >> 1), out.x * p.stride - p.pad_left + (phase & 1)};
+  const int y = F == Form::upsampling ? out.y / 2 : out.y;
+  return {out.n, y * p.stride - p.pad_top + (phase >> 1), out.x * p.stride - p.pad_left + (phase & 1)};
 }
 
 struct Step {

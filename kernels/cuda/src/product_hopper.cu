@@ -1,27 +1,32 @@
 // The product of product.cuh on wgmma, for sm_90a.
 //
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
-//   one thread feeds a ring of weights, and need not wait for the previous kernel;
+//   one thread feeds a ring of weights, and need not wait for the previous kernel; a tile's residual follows them;
 //   one warp feeds a ring of input tiles by TMA, which supplies the padding;
 //   two warps gather the epilogue's terms, a tile ahead;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
 //   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
 // Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
 // serves every tap, as the same memory under a shifted descriptor; this needs stride 1 and a window up to 3x3.
+// The Winograd form is haloed too, and multiplies as winograd_hopper.cuh says.
 #include "epilogue.cuh"
-#include "hopper.cuh"
+#include "winograd_hopper.cuh"
 
-template <int Rows, int Columns, bool Haloed>
+template <int Rows, int Columns, Form F>
 struct Block {
-  using TileSums = Sums<Rows / 128, Columns>;  // of one warpgroup
-  static constexpr int kPatches = Rows / 64, kHaloWidth = 18, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
-  static constexpr int kInputBytes = ((Haloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
+  static_assert(F != Form::upsampling);
+  static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
+  using Winograd = WinogradSums<Columns>;
+  using TileSums = Sums<Rows / 128, Columns, kHaloed>;  // of one warpgroup
+  static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloWidth = 18,
+                       kHaloPixels = kHaloWidth * (Rows / 16 + 2);
+  static constexpr int kInputBytes = ((kHaloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
   using TileTerms = Terms<Rows, Columns>;
   using TermRing = Ring<2, sizeof(TileTerms)>;
   static constexpr int kRingBytes = kSharedBytes - TermRing::kBytes - 2 * TileSums::kScratchBytes - 1024;
-  // Three haloed tiles: one arrives while one is normalised and one is multiplied.
-  static constexpr int kInputSlots = Haloed ? 3 : kRingBytes / (kInputBytes + kWeightBytes);
+  // Three haloed tiles: one arrives while one is normalised and one is multiplied. Winograd needs the room for weights.
+  static constexpr int kInputSlots = kWinograd ? 2 : kHaloed ? 3 : kRingBytes / (kInputBytes + kWeightBytes);
   static constexpr int kSpareSlots = (kRingBytes - kInputSlots * kInputBytes) / kWeightBytes;
   using Inputs = Ring<kInputSlots, kInputBytes>;
   using Weights = Ring<(kSpareSlots < 16 ? kSpareSlots : 16), kWeightBytes>;
@@ -43,17 +48,47 @@ struct Block {
   }
 
   static DEVICE bool needs_input(const Work& work, int index, const Step& step) {
-    return !Haloed || opens_halo(work, index, step);
+    return !kHaloed || opens_halo(work, index, step);
+  }
+
+  // A slot of the weights' ring takes 64 channels of one patch for each warpgroup.
+  static constexpr int kResidualSlots = Columns < 128 ? 0 : (Columns + 63) / 64 * kOwn, kPatchBytes = 64 * kRowBytes;
+
+  DEVICE bool has_residual(const Work& work) const { return p.residual_gain != 0 && work.split == 0; }
+
+  DEVICE void feed_residual(const Work& work) {
+    await_previous_kernel();
+#pragma unroll 1
+    for (int i = 0; i < kResidualSlots; ++i) {
+      const u32 slot = weights.take(Weights::kEmpty), barrier = weights.expect(2 * kPatchBytes);
+      for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+        const auto [n, y, x] = pixel_at(p, work.patch + warpgroup * kOwn + i % kOwn);
+        load_box(slot + warpgroup * kPatchBytes, &p.residual_map, work.column + i / kOwn * 64, x, y,
+                 p.residual_is_shared ? 0 : n, barrier);
+      }
+    }
+  }
+
+  DEVICE void add_residual(TileSums& sums, int warpgroup) {
+#pragma unroll
+    for (int i = 0; i < kResidualSlots; ++i) {
+      sums.add_tile(weights.take(Weights::kLoaded) + warpgroup * kPatchBytes, i % kOwn, i / kOwn, p.residual_gain);
+      __syncwarp();
+      weights.release();
+    }
   }
 
   DEVICE void feed_weights() {
     if (p.weights_change) await_previous_kernel();
     each_tile([&](const Work& work) {
       const u32 bytes = min(Columns, p.columns - work.column) * kRowBytes;
-      for (int index = work.first_step; index < work.end_step; ++index) {
+      const int more = kWinograd ? p.window_chunks * (Winograd::kTiles - 3) : 0;  // tiles than steps
+      for (int index = work.first_step; index < work.end_step + more; ++index) {
+        const int tile = kWinograd ? Winograd::packed_tile(index, p.window_chunks) : index;
         const u32 slot = weights.take(Weights::kEmpty);
-        load_bytes(slot, weights_at(p, work, index), bytes, weights.expect(bytes));
+        load_bytes(slot, weights_at(p, work, tile), bytes, weights.expect(bytes));
       }
+      if (has_residual(work)) feed_residual(work);
     });
   }
 
@@ -74,7 +109,7 @@ struct Block {
 
   // Finding a step's pixels takes one thread longer than a small tile takes to multiply, so each lane finds one step's.
   DEVICE void feed_inputs() {
-    constexpr int kBoxes = Haloed ? 1 : kPatches, kBoxBytes = (Haloed ? kHaloPixels : 64) * kRowBytes;
+    constexpr int kBoxes = kHaloed ? 1 : kPatches, kBoxBytes = (kHaloed ? kHaloPixels : 64) * kRowBytes;
     prefetch_map(&p.maps[0]);
     bool started = false;
     each_tile([&](const Work& work) {
@@ -84,7 +119,7 @@ struct Block {
 #pragma unroll
         for (int i = 0; i < kBoxes; ++i) {
           corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
-          if (!Haloed) corners[i].x += step.dx, corners[i].y += step.dy;
+          if (!kHaloed) corners[i].x += step.dx, corners[i].y += step.dy;
           if (p.sources[step.source].image_stride == 0) corners[i].n = 0;
         }
         u32 due = lanes_where(index < work.end_step && needs_input(work, index, step));
@@ -139,45 +174,69 @@ struct Block {
     });
   }
 
+  DEVICE u32 take_input() { return inputs.take(kHaloed && p.affine ? Inputs::kPrepared : Inputs::kLoaded); }
+
+  DEVICE void add_steps(TileSums& sums, const Work& work, int warpgroup) {
+    u32 input = 0;
+    int index = work.first_step;
+#pragma unroll 1
+    do {  // given a way round the loop, the compiler serialises the products
+      const Step step = step_at(p, index);
+      const bool new_input = needs_input(work, index, step);
+      if (new_input) input = take_input();
+      const u64 b = descriptor(weights.take(Weights::kLoaded));
+      // Haloed, the warpgroups lie side by side if they have one patch each, and else one above the other.
+      const int pixel = kHaloed ? (kOwn == 1 ? 8 : 8 * kHaloWidth) * warpgroup + step.dy * kHaloWidth + step.dx
+                                : 64 * kOwn * warpgroup;
+      const u64 a = descriptor(input + pixel * kRowBytes, (kHaloed ? kHaloWidth : 8) * kRowBytes);
+      begin_wgmmas();
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+#pragma unroll
+        for (int patch = 0; patch < kOwn; ++patch)  // descriptors count in 16 bytes
+          wgmma(sums.of_patch[patch], a + patch * (kHaloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k, true);
+      commit_wgmmas();
+      await_wgmmas<1>();
+      if (index > work.first_step) {
+        weights.release();
+        if (new_input) inputs.release();
+      }
+    } while (++index < work.end_step);
+    await_wgmmas<0>();
+    for (auto& patch : sums.of_patch) pin(patch);
+    weights.release();
+    inputs.release();
+  }
+
+  DEVICE void add_winograd_steps(TileSums& sums, int warpgroup) {
+    const int pair = 4 * warpgroup + threadIdx.x / 32 % 4;  // of output rows
+    Winograd winograd = {sums.of_patch, 2 * pair * kHaloWidth + int(threadIdx.x % 16)};
+    winograd.regroup();
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.window_chunks; ++chunk)
+      winograd.add_chunk(weights, take_input(), chunk), inputs.release();
+    if (p.window_chunks % 2) winograd.butterfly(1);
+#pragma unroll 1
+    for (int index = 3 * p.window_chunks; index < p.steps; ++index) {
+      winograd.template add<Winograd::kShortcut>(weights, take_input(), (p.pad_top - 1) * kHaloWidth + p.pad_left);
+      inputs.release();
+    }
+    winograd.regroup();
+  }
+
   DEVICE void multiply(int warpgroup) {
-    constexpr int kOwn = kPatches / 2;
     const u32 scratch = terms.data + TermRing::kBytes + warpgroup * TileSums::kScratchBytes;
-    const auto ready = Haloed && p.affine ? Inputs::kPrepared : Inputs::kLoaded;
     await_previous_kernel();
     each_tile([&](Work work) {
       work.patch += warpgroup * kOwn;
       TileSums sums;
       sums.begin(p, work);
       for (auto& patch : sums.of_patch) pin(patch);
-      u32 input = 0;
-      int index = work.first_step;
-#pragma unroll 1
-      do {  // given a way round the loop, the compiler serialises the products
-        const Step step = step_at(p, index);
-        const bool new_input = needs_input(work, index, step);
-        if (new_input) input = inputs.take(ready);
-        const u64 b = descriptor(weights.take(Weights::kLoaded));
-        // Haloed, the warpgroups lie side by side if they have one patch each, and else one above the other.
-        const int pixel = Haloed ? (kOwn == 1 ? 8 : 8 * kHaloWidth) * warpgroup + step.dy * kHaloWidth + step.dx
-                                 : 64 * kOwn * warpgroup;
-        const u64 a = descriptor(input + pixel * kRowBytes, (Haloed ? kHaloWidth : 8) * kRowBytes);
-        begin_wgmmas();
-#pragma unroll
-        for (int k = 0; k < 4; ++k)
-#pragma unroll
-          for (int patch = 0; patch < kOwn; ++patch)  // descriptors count in 16 bytes
-            wgmma(sums.of_patch[patch], a + patch * (Haloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k, true);
-        commit_wgmmas();
-        await_wgmmas<1>();
-        if (index > work.first_step) {
-          weights.release();
-          if (new_input) inputs.release();
-        }
-      } while (++index < work.end_step);
-      await_wgmmas<0>();
-      for (auto& patch : sums.of_patch) pin(patch);
-      weights.release();
-      inputs.release();
+      if constexpr (kWinograd)
+        add_winograd_steps(sums, warpgroup);
+      else
+        add_steps(sums, work, warpgroup);
+      if (has_residual(work)) add_residual(sums, warpgroup);
       sums.add(p, shared_at<TileTerms>(terms.take(TermRing::kPrepared)), 64 * kOwn * warpgroup);
       __syncwarp();
       terms.release();
@@ -186,9 +245,11 @@ struct Block {
   }
 };
 
-template <int Rows, int Columns, bool Haloed>
-__global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __grid_constant__ Product p) {
-  Block<Rows, Columns, Haloed> block(p, warp_uniform(shared_base()));
+template <int Rows, int Columns, Form F>
+__global__ void __launch_bounds__(F == Form::gathered ? 384 : 512, 1)
+    product_hopper(const __grid_constant__ Product p) {
+  constexpr bool kHaloed = F != Form::gathered;
+  Block<Rows, Columns, F> block(p, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.inputs.init(8, 128);
   if (threadIdx.x == 32) block.weights.init(8);
   if (threadIdx.x == 64) block.terms.init(8, 64);
@@ -202,11 +263,11 @@ __global__ void __launch_bounds__(Haloed ? 512 : 384, 1) product_hopper(const __
     if (warp == 0) block.feed_inputs();
     if (warp == 1 && elected()) block.feed_weights();
     if (warp >= 2) block.feed_terms();
-  } else if (Haloed && warpgroup == 3) {
+  } else if (kHaloed && warpgroup == 3) {
     shrink_registers<72>();
     if (p.affine) block.normalize_inputs();
   } else {
-    grow_registers<Haloed ? 200 : 232>();
+    grow_registers<kHaloed ? 200 : 232>();
     block.multiply(warpgroup - 1);
   }
 }

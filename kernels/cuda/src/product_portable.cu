@@ -7,13 +7,6 @@
 #include "fragments.cuh"
 #include "operands.cuh"
 
-enum class Form {
-  gathered,    // GEMM, implicit: each step copies its own pixels
-  haloed,      // direct: a tile with its border is copied once a chunk, normalised if asked, and serves every tap
-  winograd,    // the same, with a step for each column of a 3x3 window
-  upsampling,  // the same on a doubled image. Output rows are not split into phases, only columns
-};
-
 template <int Rows, int Columns, Form F, bool HalfSums, int Parts, int Slots>
 struct Block {
   static constexpr bool kHaloed = F != Form::gathered, kUpsamples = F == Form::upsampling;
@@ -34,15 +27,12 @@ struct Block {
   Line<kAsync> lines[kPatches];
   Halo halo;
   const half* next_weights;  // this thread's first vector in the step being fetched
-  Sums<kPatches, Columns> sums;
+  Sums<kPatches, Columns, kHaloed> sums;
 
   DEVICE Block(const Product& product) : p(product), work(work_at<kPatches, Columns>(p, p.first_item + blockIdx.x)) {
 #pragma unroll
-    for (int i = 0; i < kPatches; ++i) {
-      Pixel out = pixel_at(p, work.patch + i, kHaloed ? 0 : lines[i].first_row());
-      out.y >>= kUpsamples;
-      corners[i] = window_corner(p, out, work.phase);
-    }
+    for (int i = 0; i < kPatches; ++i)
+      corners[i] = window_corner<F>(p, pixel_at(p, work.patch + i, kHaloed ? 0 : lines[i].first_row()), work.phase);
     const int width = kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
     const int height = kUpsamples ? 6 : kWinograd ? 10 : 7 * p.stride + p.window_height;
     halo = {corners[0], width, width * height, u32(65536 / width + 1)};

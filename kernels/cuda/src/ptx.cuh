@@ -32,6 +32,15 @@ DEVICE u32 pack_halves(float low, float high) {
   return pair;
 }
 
+DEVICE float add_half(float total, u16 h) {
+#if __CUDA_ARCH__ >= 1000
+  asm("add.rn.f32.f16 %0, %1, %0;" : "+f"(total) : "h"(h));
+  return total;
+#else
+  return total + half_to_float(h);
+#endif
+}
+
 // a * factor + b in each half of a pair, rounded once.
 DEVICE u32 fma_halves(u32 a, float factor, u32 b) {
   asm("{ .reg .b16 h; .reg .b32 f; cvt.rn.f16.f32 h, %2; mov.b32 f, {h, h}; fma.rn.f16x2 %0, %1, f, %0; }"

@@ -44,7 +44,7 @@ def test_the_cases_cover_all_that_real_networks_can_be_given(arch):
             assert variants.Case("", precision, None, fused.fastest).kernels <= covered(arch)
             # The other tiles, which tuning or a cap on memory can bring.
             for problem in set(fused.problems.values()):
-                views = [View.halves(problem.source)], [], View.halves(problem.out)
+                views = [View.halves(problem.source)], [], [], View.halves(problem.out)
                 for choice in {each.tile: each for each in candidates(card, problem, "auto")}.values():
                     launches = multiply(card, choice.recast(problem), choice, *views, {}, None)
                     assert {launch.kernel for launch in launches} <= covered(arch)

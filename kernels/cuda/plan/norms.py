@@ -1,0 +1,75 @@
+"""Launches of the kernels in norms.cu."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.elementwise import ACTIVATIONS
+from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, Moments, View, ceil_div, round_up
+from sdcli.kernels.graph import Function, GroupNorm, Shape
+
+ONE_LAUNCH_PIXELS = 72 * 72  # on a larger map, each block would read more moments than pixels
+
+
+class ChannelMoments(NamedTuple):
+    moments: Moments
+    channels: int
+    entry_bits: int  # an entry covers one channel, or two
+    part_stride: int
+
+
+class Groups(NamedTuple):
+    norm: GroupNorm
+    vectors: dict[str, object]
+    shape: Shape
+    sources: Sequence[ChannelMoments]
+
+    @property
+    def size(self) -> int:
+        return self.shape.channels // self.norm.groups
+
+    def fields(self) -> dict[str, object]:
+        moments, channels, entry_bits, part_stride = map(list, zip(*self.sources, strict=True))
+        return dict(
+            moments=moments, channels=channels, entry_bits=entry_bits, part_stride=part_stride, size=self.size,
+            share=1 / (self.size * self.shape.pixels), eps=self.norm.eps, **self.vectors,
+        )  # fmt: skip
+
+
+def layer_norm(x: View, out: View, vectors: dict[str, object], eps: float) -> Launch:
+    grid = (ceil_div(x.width, 4), x.height, x.batch)
+    return Launch(Kernel.of("norms.cu", "layer_norm", "LayerNorm"), grid, 128, dict(x=x, out=out, eps=eps, **vectors))
+
+
+def channel_moments(x: View) -> tuple[Launch, ChannelMoments]:
+    vectors, parts = ceil_div(x.channels, 8), ceil_div(x.shape.pixels, 32)
+    moments = Moments(Address(Buffer(x.batch * parts * vectors * 64)), parts * vectors * 8, parts)
+    kernel = Kernel.of("norms.cu", "channel_moments", "ChannelMoments")
+    launch = Launch(
+        kernel, (ceil_div(parts * vectors, 128), x.batch), 128, dict(x=x, out=moments, vectors=vectors, width=x.width)
+    )
+    return launch, ChannelMoments(moments, x.channels, 0, 8 * vectors)
+
+
+def group_affine(groups: Groups) -> tuple[Launch, Address]:
+    batch, padded = groups.shape.batch, round_up(groups.shape.channels, 64)
+    out = Address(Buffer(batch * padded * 8))
+    threads = 1024 if groups.sources[0].moments.parts * groups.size > 4096 else 128
+    kernel = Kernel.of("norms.cu", "group_affine", "GroupAffine", threads)
+    fields = dict(groups=groups.fields(), out=out, padded_channels=padded)
+    return Launch(kernel, (groups.norm.groups, batch), threads, fields), out
+
+
+def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
+    """Every block then adds up moments in fp64, which only the largest chips do quickly."""
+    fits = shape.channels % 64 == 0 and shape.channels >= 10 * groups
+    return fits and card.flop_per_clock >= 2048 and card.arch != 87 and shape.pixels <= ONE_LAUNCH_PIXELS
+
+
+def group_norm(groups: Groups, sources: Sequence[View], out: View, function: Function | None) -> Launch:
+    fields = dict(
+        groups=groups.fields(), sources=[view.flattened() for view in sources], out=out.flattened(), size=groups.size,
+        activation=ACTIVATIONS[function],
+    )  # fmt: skip
+    grid = (out.channels // 64, ceil_div(out.shape.pixels, 128), out.batch)
+    return Launch(Kernel.of("norms.cu", "group_norm", "GroupNorm"), grid, 256, fields)

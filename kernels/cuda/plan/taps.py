@@ -1,0 +1,14 @@
+"""How the taps that a product reads follow from a stored 3x3 window."""
+
+import numpy as np
+
+# Along one axis, a packed tap's share of the three stored ones.
+_DOUBLED = [[(1, 0, 0), (0, 1, 1)], [(1, 1, 0), (0, 0, 1)]]  # in each phase, taps on the same small pixel add up
+_WINOGRAD = [
+    [(1.0, 0.0, 0.0), (0.0, 0.0, 1.0)],
+    [(0.5, 0.5, 0.5), (0.5, -0.5, 0.5)],
+]  # the outer products, then the middle ones
+
+# [phase, packed tap, stored tap]
+UPSAMPLING = np.array([np.kron(rows, columns) for rows in _DOUBLED for columns in _DOUBLED], float)
+WINOGRAD = np.array([[np.kron(row, column) for pair in _WINOGRAD for column in np.eye(3) for row in pair]])
