@@ -1,6 +1,8 @@
 """A loaded upscaler. Only its header is read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from sdcli.kernels.formats import BLOCKS
@@ -45,6 +47,12 @@ def load_upscaler(source: str) -> Upscaler:
         raise ModelError(f"there is no upscaler {source}: choose from {', '.join(SEEDED)}")
     contents = open_file(path := Path(source))
     return upscaler_of(contents.tensors, source, path.stem, (contents.file,))
+
+
+def upscaler_cache() -> Callable[[str], Upscaler]:
+    """Gives the same object while a file is unchanged, so that its graphs and weights stay loaded."""
+    load = lru_cache(3)(lambda source, contents: load_upscaler(source))
+    return lambda source: load(source, None if source.startswith("seeded:") else open_file(Path(source)))
 
 
 def upscaler_of(listed: Tensors, label: str, name: str, files: tuple[WeightsFile, ...] = ()) -> Upscaler:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.2.0"
 __all__ = [
     "Cancelled", "Device", "Engine", "Error", "NoticeEvent", "Picture", "ProgressEvent", "Report", "Request", "Result",
-    "load",
+    "UpscaleEngine", "Upscaled", "load", "load_upscaler",
 ]  # fmt: skip
 
 # In a checkout, `kernels` and `models` are symbolic links to the folders beside this one. Git for Windows writes files.
@@ -22,13 +22,15 @@ if TYPE_CHECKING:
     from sdcli.pipeline.events import NoticeEvent, ProgressEvent
     from sdcli.pipeline.picture import Picture
     from sdcli.pipeline.report import Report
-    from sdcli.pipeline.startup import load
+    from sdcli.pipeline.startup import load, load_upscaler
+    from sdcli.pipeline.upscaling import Upscaled, UpscaleEngine
     from sdcli.request import Request
 else:
     _HOMES = {
         "Engine": "pipeline.engine", "Result": "pipeline.engine", "load": "pipeline.startup", "Picture": "pipeline.picture",
         "Report": "pipeline.report", "Error": "kernels.errors", "Request": "request", "Cancelled": "errors",
         "Device": "pipeline.device", "NoticeEvent": "pipeline.events", "ProgressEvent": "pipeline.events",
+        "load_upscaler": "pipeline.startup", "UpscaleEngine": "pipeline.upscaling", "Upscaled": "pipeline.upscaling",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -13,16 +13,33 @@ from sdcli.settings.prompt import PromptSettings
 from sdcli.settings.repaint import RepaintSettings
 from sdcli.settings.sampling import SEEDS, SamplingSettings
 from sdcli.settings.speed import SpeedSettings
+from sdcli.settings.upscale import UpscaleSettings
 
 
 @dataclass(frozen=True, kw_only=True)  # --help lists the groups from the last to the first
-class Request(SpeedSettings, RepaintSettings, HiresSettings, NoiseSettings, SamplingSettings, PromptSettings):
+class Request(
+    SpeedSettings, RepaintSettings, UpscaleSettings, HiresSettings, NoiseSettings, SamplingSettings, PromptSettings
+):
     """The fields are the long options of `sdcli txt2img` and `img2img`. None leaves a choice to the model."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.hires and self.init_img is not None:
-            raise RequestError("hires cannot go with an input picture. Ask for a larger width and height instead.")
+        if self.hires and (self.mask is not None or self.outpaint):
+            raise RequestError(
+                "--hires would redraw what a mask or --outpaint keeps. Use --only-masked, or enlarge with --upscale-model."
+            )
+
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        """The first pass's, and the second's if it has its own."""
+        return (self.prompt, self.hires_prompt) if self.hires and self.hires_prompt else (self.prompt,)
+
+    @property
+    def upscalers(self) -> dict[str, str]:
+        """The files in use, by their settings' names."""
+        between = self.hires and self.hires_upscaler not in SETTINGS["hires_upscaler"].words
+        files = {"hires_upscaler": self.hires_upscaler if between else None, "upscale_model": self.upscale_model}
+        return {name: file for name, file in files.items() if file}
 
     def single(self, index: int) -> Self:
         """The request that makes one of this request's pictures alone. Variations share their seed."""
@@ -47,6 +64,8 @@ def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = 
     settings = dict(defaults or {})
     if "sampler" in asked and sampler_named(asked["sampler"])[1]:
         settings.pop("scheduler", None)
+    if "hires_sampler" in asked:
+        settings.pop("hires_scheduler", None)
     if "hires_scale" in asked:
         settings |= {"hires_width": None, "hires_height": None}
     request = Request(**{**settings, **asked})

@@ -10,7 +10,7 @@ import typer
 from typer._click.exceptions import NoArgsIsHelpError, NoSuchOption, UsageError
 
 from sdcli import __version__
-from sdcli.commands import batch, bench, check, convert, generate, inspect, plan, tune
+from sdcli.commands import batch, bench, check, convert, generate, inspect, plan, tune, upscale
 from sdcli.commands.console import failure, print_json, result, terminal
 from sdcli.commands.parsing import add_command
 from sdcli.errors import OUT_OF_MEMORY, RequestError
@@ -52,6 +52,12 @@ add_command(
     generate.img2img,
     'img2img -i sketch.png -p "an oil painting" --strength 0.6',
     'img2img -i room.jpg --mask sofa.png -p "a green sofa"',
+)
+add_command(
+    app,
+    upscale.upscale,
+    "upscale -i photo.jpg --upscale-model RealESRGAN_x4plus.pth",
+    "upscale -i scans -o large --upscale-model 4x-UltraSharp.pth --scale 2",
 )
 add_command(app, batch.batch, "batch prompts.txt -o pictures --steps 30", "batch jobs.jsonl -o pictures --ray local")
 add_command(app, plan.plan, "plan -m seeded:sdxl --arch sm_86 --max-vram 4")

@@ -1,4 +1,4 @@
-"""`bench vae`, `bench unet` and `bench kernels`."""
+"""`bench vae`, `bench unet`, `bench upscale` and `bench kernels`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,9 +15,10 @@ from sdcli.errors import RequestError
 from sdcli.request import Request
 from sdcli.settings.load import DeviceSettings, FolderSettings, LoadSettings
 from sdcli.settings.speed import ConvMethod
+from sdcli.settings.upscale import UpscaleSettings
 
 if TYPE_CHECKING:
-    from sdcli.kernels.backend import Layer
+    from sdcli.kernels.backend import Backend, Layer, Stage
 
 app = Typer(help="Compare the convolution methods, or time single kernels.", no_args_is_help=True)
 
@@ -47,24 +48,13 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
         profile: Profile = False,
         json: Json = False,
     ) -> None:
-        from sdcli.bench.networks import measure
-
         engine = open_engine({"model": "seeded:sd1", **loading})
         request = engine.settle(Request(**options, cfg_scale=7))
         work = engine.job(request).stages[stage]
         # Operations are counted as other tools do: the whole UNet for each prompt, though we run some layers once.
         flop = len(work.graph.outputs) * engine.job(replace(request, cfg_scale=1)).stages[stage].graph.flop
-        backend = engine.device.borrow()
-        methods = get_args(ConvMethod) if conv_method == "all" else (conv_method,)
-        rows = []
-        for number, method in enumerate(methods, 1):
-            status(f"Timing {method} ({number} of {len(methods)})")
-            with ProgressBar() as progress:
-                measured = measure(backend, stage, replace(work, method=method), progress, profile=profile)
-            row = {"conv_method": method, "width": request.width, "height": request.height, "ms": measured.ms}
-            row |= {"tflops": flop / measured.ms / 1e9, "scratch_mib": measured.scratch_bytes / 2**20}
-            row |= {"spread_ms": measured.spread_ms, "concessions": list(measured.concessions)}
-            rows.append(row | ({"layers": _layer_rows(measured.profile)} if profile else {}))
+        backend, size = engine.device.borrow(), (request.width, request.height)
+        rows = _compare(backend, stage, work, flop, size, conv_method, profile=profile)
         _show(f"{name} of {engine.model.name}, {request.width}x{request.height}", backend.name, rows, json)
 
     add_command(app, command, f"bench {name} -m seeded:sdxl", name=name, help=help)
@@ -72,6 +62,30 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
 
 _network_command("vae", "decode", "Time one decode.")
 _network_command("unet", "sampling", "Time one guided step.")
+
+
+@spread
+def upscale(
+    model: Annotated[Given, offer(UpscaleSettings)],
+    device: Annotated[Given, offer(DeviceSettings)],
+    options: Annotated[Given, offer(Request, "width", "height", "precision")],
+    conv_method: Methods = "all",
+    profile: Profile = False,
+    json: Json = False,
+) -> None:
+    """Time an upscaler. Default: seeded:x4plus, from 512x512."""
+    from sdcli import load_upscaler
+
+    request = Request(**model, **options)
+    size = request.width or 512, request.height or 512
+    engine = load_upscaler(request.upscale_model or "seeded:x4plus", **device, notify=notice)
+    job, backend = engine.job(size, request), engine.device.borrow()
+    work, runs = job.stages["upscale"], job.runs()["upscale"]
+    rows = _compare(backend, "upscale", work, work.graph.flop, size, conv_method, profile=profile, runs=runs)
+    _show(f"upscale by {engine.model.name}, from {size[0]}x{size[1]}", backend.name, rows, json)
+
+
+add_command(app, upscale, "bench upscale", "bench upscale --upscale-model RealESRGAN_x2plus.pth -W 1024 -H 768")
 
 
 @spread
@@ -103,6 +117,27 @@ def kernels(
 
 
 add_command(app, kernels, "bench kernels --only conv2d --only attention")
+
+
+def _compare(
+    backend: "Backend", stage: str, work: "Stage", flop: int, size: tuple[int | None, int | None],
+    conv_method: Literal["all", ConvMethod], *, profile: bool, runs: int = 1,
+) -> list[dict[str, Any]]:  # fmt: skip
+    """A row for each method. A picture of that size takes so many `runs` of the work."""
+    from sdcli.bench.networks import measure
+
+    methods = get_args(ConvMethod) if conv_method == "all" else (conv_method,)
+    rows = []
+    for number, method in enumerate(methods, 1):
+        status(f"Timing {method} ({number} of {len(methods)})")
+        with ProgressBar() as progress:
+            measured = measure(backend, stage, replace(work, method=method), progress, profile=profile)
+        row = {"conv_method": method, "width": size[0], "height": size[1], "ms": runs * measured.ms}
+        row |= {"tflops": flop / measured.ms / 1e9, "scratch_mib": measured.scratch_bytes / 2**20}
+        row |= {"spread_ms": measured.spread_ms and runs * measured.spread_ms}
+        row |= {"concessions": list(measured.concessions)}
+        rows.append(row | ({"layers": _layer_rows(measured.profile)} if profile else {}))
+    return rows
 
 
 def _layer_rows(profile: Sequence[tuple["Layer", float]]) -> list[dict[str, Any]]:

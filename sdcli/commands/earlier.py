@@ -94,6 +94,8 @@ class Earlier:
         from sdcli.models.tokenizer import is_changed_by_cleaning
 
         prompts = {name: self.record.settings.get(name, "") for name in ("prompt", "negative_prompt")}
+        if own := self.record.settings.get("hires_prompt"):
+            prompts["hires_prompt"] = own
         kept = {name: text for name, text in prompts.items() if name not in asked}
         if self.record.origin == "sdcli 0.1.0":
             for name, text in kept.items():
@@ -119,6 +121,13 @@ class Earlier:
     def _compare(self, source: Source, later: Record, asked: Mapping[str, Any]) -> None:
         rivals = [other for other in later.sources if other.role == source.role]
         if any(map(source.is_same_file, rivals)):
+            return
+        if source.role in SETTINGS and not rivals:  # an upscaler
+            if source.role not in asked and (source.role in later.settings or not SETTINGS[source.role].needs):
+                instead = "Lanczos takes its place" if SETTINGS[source.role].words else "this one is not enlarged"
+                notice(
+                    f"That picture used the upscaler {source}. Without {SETTINGS[source.role].flag} FILE, {instead}."
+                )
             return
         if source.name.casefold() not in (other.name.casefold() for other in rivals):
             if source.role == "embedding" and any(_has_word(text, source.name) for text in _encoded(later.settings)):

@@ -17,7 +17,7 @@ _MISSING = """
     --img-cfg-scale --extra-sample-args --circularx --circulary --cache-mode --cache-option --cache-preset --scm-mask
     --scm-policy --upscale-repeats --hires-upscalers-dir --preview-noisy --preview-interval --output-begin-idx
     --convert-name --color --list-devices --control-net --control-image --control-strength --canny --ip-adapter
-    --ip-adapter-image --ip-adapter-strength --upscale-model --hires-upscaler
+    --ip-adapter-image --ip-adapter-strength
 """
 _MEMORY = """
     --vae-tiling --vae-tile-size --vae-tile-overlap --vae-relative-tile-size --extra-tiling-args --upscale-tile-size

@@ -14,7 +14,6 @@ from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.errors import RequestError
 from sdcli.pipeline.events import Listener
 from sdcli.request import Request
-from sdcli.settings.hires import HiresSettings
 from sdcli.settings.output import ExploreSettings, OutputSettings
 from sdcli.settings.repaint import RepaintSettings
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from sdcli import Engine, Picture, Report
 
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
-Img2imgOptions = Annotated[Given, offer(Request, without=[HiresSettings])]
+Img2imgOptions = Annotated[Given, offer(Request)]
 OutputOptions = Annotated[Given, offer(OutputSettings)]
 ExploreOptions = Annotated[Given, offer(ExploreSettings)]
 From = Annotated[

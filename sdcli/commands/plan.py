@@ -12,12 +12,13 @@ from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
 from sdcli.commands.pipes import read_piped
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.pipeline.report import MIB
-from sdcli.request import request_from
+from sdcli.request import Request, request_from
 from sdcli.settings.load import DeviceSettings, LoadSettings
 from sdcli.settings.speed import ConvMethod
 
 if TYPE_CHECKING:
     from sdcli.kernels.backend import Plan
+    from sdcli.pipeline.job import Job
 
 _METHODS = (*(method for method in get_args(ConvMethod) if method != "auto"), "gemm", "attention")
 
@@ -35,8 +36,10 @@ def plan(
     from sdcli.pipeline.device import open_planner
 
     planner = open_planner(DeviceSettings(**device), notice)
-    engine = open_engine({"model": "seeded:sd1", **model, **ON_CPU})
-    job = engine.job(request)
+    if request.upscale_model and not (model or request.prompt or request.hires):
+        job = _upscale_job(request, request.upscale_model)
+    else:
+        job = open_engine({"model": "seeded:sd1", **model, **ON_CPU}).job(request)
     try:
         planned = planner.plan(job.stages)
     except MemoryShortage as error:
@@ -55,6 +58,18 @@ def plan(
     needs = job.needs(planned)
     answer = {"device": planner.name, "estimate_s": sum(seconds.values()), "budget_mib": planner.budget / MIB}
     print_json(answer | {"memory": needs.memory, "concessions": needs.concessions, "layers": rows})
+
+
+def _upscale_job(request: Request, upscaler: str) -> "Job":
+    """With no model or prompt, the job is that of `sdcli upscale`."""
+    from sdcli import load_upscaler
+    from sdcli.pictures.reading import opened
+
+    size = request.width or 512, request.height or 512
+    if request.init_img is not None:
+        with opened(request.init_img) as image:
+            size = image.size
+    return load_upscaler(upscaler, device="cpu").job(size, request)
 
 
 def _summary(planned: "Plan", device: str, budget: int, seconds: Mapping[str, float], runs: Mapping[str, int]) -> str:

@@ -13,7 +13,13 @@ from sdcli.sampling.names import sampler_named, scheduler_named
 
 Pairs = dict[str, str]  # by folded key
 
-SINGLE_FILES = {"model": "Model", "diffusion_model": "Diffusion model", "vae": "VAE"}
+SINGLE_FILES = {
+    "model": "Model",
+    "diffusion_model": "Diffusion model",
+    "vae": "VAE",
+    "hires_upscaler": "Hires upscaler",
+    "upscale_model": "Postprocess upscaler",
+}
 LISTED_FILES = {"lora": "Lora hashes", "embedding": "TI hashes"}
 ALIASES = {
     "scheduler": "scheduletype", "cfg": "cfgscale", "guidancescale": "cfgscale", "unet": "diffusionmodel",
@@ -26,10 +32,14 @@ _USUAL = {
     "scheduletype": "automatic",
     "vae": "automatic|none",
     "clipskip": "0",
+    "hiressampler": "use same sampler",
+    "hiresscheduletype": "use same scheduler|automatic",
+    "postprocessupscaler": "none",
     "conditionalmaskweight": r"1(\.0)?",
     "betaschedulealpha": r"0\.6",
     "betaschedulebeta": r"0\.6",
 }
+_NO_FILE = re.compile(r"(?i)latent( \(.*\))?|lanczos|none|nearest")  # of the second pass's upscalers
 _CIVITAI_ROLES = {"checkpoint": "model", "lora": "lora", "locon": "lora", "lycoris": "lora", "embed": "embedding"}
 
 
@@ -96,12 +106,17 @@ def _respell_first_pass(pairs: Pairs) -> None:
 def take_sources(pairs: Pairs) -> tuple[Source, ...]:
     """Removes the keys that name files. A file that several of them name is listed once."""
     found: dict[tuple[str, str], Source] = {}
+    method = pairs.pop("hiresupscaler") if _NO_FILE.fullmatch(pairs.get("hiresupscaler", "")) else None
+    if method is None and pairs.get("hiresupscaler"):
+        method = "Lanczos"  # until the file is given
     for role, name, digest in _named_files(pairs):
         name = re.sub(r"(?is)^.*[\\/]|\.(safetensors|sft|ckpt|gguf|pth?|bin)$", "", name.strip())
         if name or digest:
             key = role, "" if role in SINGLE_FILES else name.casefold()
             first = found.get(key, Source(role, "", ""))
             found[key] = Source(role, first.name or name, first.hash or digest.strip().lower())
+    if method:
+        pairs["hiresupscaler"] = {"none": "Lanczos", "latent (antialiased)": "Latent"}.get(method.lower(), method)
     return tuple(found.values())
 
 

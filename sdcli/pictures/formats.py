@@ -23,30 +23,60 @@ _ENCODERS: Mapping[str, Mapping[str, Any]] = {
     ".webp": {"format": "WEBP", "quality": 95},
 }
 _JPEG_ROOM = 56_000  # bytes for prompts in its 64 KiB of EXIF
+_JPEG_BLOCK, _WEBP_SIDE = 65_504, 16_383
 
 
 def check_format(extension: str, request: Request, metadata: bool) -> None:
     """Raises the errors of `encode`, so that they can come before sampling."""
-    if extension.lower() not in _ENCODERS:
-        raise RequestError(f"Cannot write {extension} files. Use .png, .jpg or .webp, or end a folder's name with /.")
-    prompts = request.prompt + request.negative_prompt
+    prompts = "".join(request.prompts) + request.negative_prompt
     size = len(prompts.encode("utf-16")) + len(json.dumps(prompts, ensure_ascii=False).encode())
-    if metadata and _ENCODERS[extension.lower()] is _JPEG and size > _JPEG_ROOM:
+    if _encoder(extension) is _JPEG and metadata and size > _JPEG_ROOM:
         raise RequestError("The prompts are too long for a JPEG's metadata. Use PNG or WebP, or --no-metadata.")
 
 
+def check_size(extension: str, size: tuple[int, int]) -> None:
+    if _encoder(extension)["format"] == "WEBP" and max(size) > _WEBP_SIDE:
+        raise RequestError(f"A WebP holds up to {_WEBP_SIDE} pixels a side, not {max(size)}. Use PNG or JPEG.")
+
+
+def _encoder(extension: str) -> Mapping[str, Any]:
+    if extension.lower() not in _ENCODERS:
+        raise RequestError(f"Cannot write {extension} files. Use .png, .jpg or .webp, or end a folder's name with /.")
+    return _ENCODERS[extension.lower()]
+
+
 def encode(image: Image.Image, extension: str, record: Record | None) -> bytes:
-    options = {**_ENCODERS[extension.lower()], "icc_profile": image.info.get("icc_profile")}
-    if record is not None and options["format"] == "PNG":
-        options["pnginfo"] = PngImagePlugin.PngInfo()
-        options["pnginfo"].add_text("parameters", parameters.write(record))
-        options["pnginfo"].add_text("sdcli", record.to_json())
-    elif record is not None:
-        comment, note = UNICODE + parameters.write(record).encode("utf-16-be"), OURS + record.to_json().encode()
-        options["exif"] = _exif({ExifTags.Base.UserComment: comment, ExifTags.Base.MakerNote: note})
+    if record is None:
+        return encode_with(image, extension, {})
+    text, ours = parameters.write(record), record.to_json()
+    if extension.lower() == ".png":
+        return encode_with(image, extension, {"pnginfo": png_texts({"parameters": text, "sdcli": ours})})
+    return encode_with(image, extension, {"exif": exif_texts(text, ours)})
+
+
+def encode_with(image: Image.Image, extension: str, metadata: Mapping[str, Any]) -> bytes:
+    """`metadata` is as Pillow takes it."""
+    check_size(extension, image.size)
+    options = {**_encoder(extension), "icc_profile": image.info.get("icc_profile"), **metadata}
+    is_jpeg = options["format"] == "JPEG"
+    if is_jpeg and any(len(metadata.get(block, b"")) > _JPEG_BLOCK for block in ("exif", "xmp")):
+        raise RequestError("The metadata is too long for a JPEG. Use PNG or WebP, or --no-metadata.")
     file = io.BytesIO()
-    (flattened(image) if options["format"] == "JPEG" else image).save(file, **options)
+    (flattened(image) if is_jpeg else image).save(file, **options)
     return file.getvalue()
+
+
+def png_texts(texts: Mapping[str, str | bytes]) -> PngImagePlugin.PngInfo:
+    chunks = PngImagePlugin.PngInfo()
+    for name, text in texts.items():
+        (chunks.add_itxt if isinstance(text, bytes) else chunks.add_text)(name, text)
+    return chunks
+
+
+def exif_texts(text: str, ours: str) -> bytes:
+    """webui's `parameters`, and our record if there is one."""
+    note = {ExifTags.Base.MakerNote.value: OURS + ours.encode()} if ours else {}
+    return _exif({ExifTags.Base.UserComment: UNICODE + text.encode("utf-16-be"), **note})
 
 
 def _exif(tags: Mapping[int, bytes]) -> bytes:

@@ -44,13 +44,13 @@ class Metadata(NamedTuple):
 
 def read_metadata(source: InputPicture) -> Metadata:
     with opened(source) as image:
-        return _from_texts(_texts_of(image), name_of(source))
+        return _from_texts(texts_of(image), name_of(source))
 
 
 def metadata_from(data: bytes, label: str) -> Metadata:
     """From a picture's bytes, or from its `parameters` text alone."""
     with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return _from_texts(_texts_of(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))), label)
+        return _from_texts(texts_of(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))), label)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
@@ -76,9 +76,10 @@ def _is_json(text: str) -> bool:
     )
 
 
-def _texts_of(image: Image.Image) -> dict[str, str]:
+def texts_of(image: Image.Image) -> dict[str, str]:
     """Under the names that a PNG gives them."""
-    texts = dict(image.text) if isinstance(image, PngImagePlugin.PngImageFile) else {}
+    chunks = image.text if isinstance(image, PngImagePlugin.PngImageFile) else {} if image.format else image.info
+    texts = {str(name): text for name, text in chunks.items() if isinstance(text, str)}  # a copy has them in `info`
     if "parameters" in texts:
         with suppress(UnicodeError):  # stable-diffusion.cpp puts UTF-8 in a chunk that is meant for Latin-1
             texts["parameters"] = texts["parameters"].encode("latin-1").decode()

@@ -14,7 +14,6 @@ from sdcli.sampling.traits import TRAITS
 from sdcli.settings.declare import Setting, Webui
 
 _FIRST = ("Steps", "Sampler", "Schedule type", "CFG scale", "Seed", "Size")  # where readers expect them
-_AS_WE_DO = {("hiresupscaler", "Latent")}
 
 Holders = list[tuple[Setting, Webui]]  # of one value: a setting, or a width and a height
 _BY_KEY: dict[str, dict[str | None, Holders]] = {}  # by folded key, then by the setting that they need
@@ -36,8 +35,6 @@ def write(record: Record) -> str:
 
 def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     values = dict(_written(_holders(key, record.settings), record.settings) for key in _BY_KEY)
-    if record.settings["hires"]:
-        values.setdefault("Hires upscaler", "Latent")
     if record.settings.get("sampler") == "ddim":
         values["Eta DDIM"] = values.pop("Eta")
     for key in _FIRST:
@@ -48,6 +45,7 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
         if role in dialects.SINGLE_FILES:
             yield f"{dialects.SINGLE_FILES[role]} hash", digest
             yield dialects.SINGLE_FILES[role], name
+            values.pop(dialects.SINGLE_FILES[role], None)
     yield from values.items()
     for listed, key in dialects.LISTED_FILES.items():
         yield key, ", ".join(f"{name}: {digest}" for role, name, digest in sources if role == listed)
@@ -87,8 +85,7 @@ def read(text: str) -> tuple[Record, list[str]] | None:
         try:
             settings |= _parsed(_holders(key, settings), pairs[key], settings)
         except (KeyError, ValueError, RequestError):
-            if (key, pairs[key]) not in _AS_WE_DO:
-                unhonoured.append(f"{spellings.get(key, key)[:60]}: {pairs[key][:60]}")
+            unhonoured.append(f"{spellings.get(key, key)[:60]}: {pairs[key][:60]}")
     if origin == "webui":
         settings = dict(_as_webui_does(settings)) | settings
         settings |= {side: settings[side] // 8 * 8 for side in ("width", "height") if side in settings}
@@ -106,6 +103,8 @@ def _parsed(holders: Holders, text: str, settings: Mapping[str, Any]) -> dict[st
     for (setting, webui), part in zip(holders, re.split("[xX×]", text) if holders[1:] else [text], strict=True):
         words = webui.labels or ({"True": True, "False": False} if setting.kind is bool else {})
         labels = {folded(label): value for label, value in words.items()}
+        if setting.names and folded(part) not in labels:
+            raise ValueError("a picture does not get to name files")
         parsed[setting.name] = setting.check(labels[folded(part)] if folded(part) in labels else _typed(setting, part))
         if setting.needs and SETTINGS[setting.needs].kind is bool and setting.needs not in settings:
             parsed[setting.needs] = True  # webui writes no key for the switch itself

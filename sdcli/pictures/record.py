@@ -20,7 +20,7 @@ Origin = Literal["sdcli", "sdcli 0.1.0", "webui", "stable-diffusion.cpp"]  # "we
 class Source(NamedTuple):
     """A file of weights, by its name alone."""
 
-    role: str  # "model", "diffusion_model", "vae", "lora" or "embedding"
+    role: str  # "model", "diffusion_model", "vae", "lora", "embedding", "hires_upscaler" or "upscale_model"
     name: str
     hash: str  # empty for a seeded model
 
@@ -68,6 +68,6 @@ def _honoured(values: Mapping[str, Any], known: Mapping[str, Setting], others: l
     for name, value in values.items():
         try:
             if known[name].recorded:  # a picture does not get to name files, or to order more pictures
-                yield name, known[name].check(value)
+                yield name, known[name].as_recorded(known[name].check(value))
         except (KeyError, RequestError):
             others.append(f"{name[:60]}: {str(value)[:60]}")

@@ -14,7 +14,7 @@ from sdcli.files import NameTaken, atomic_write, check_writable, failing_as
 from sdcli.request import Request
 
 
-def _is_folder(output: str) -> bool:
+def is_folder(output: str) -> bool:
     return not Path(output).suffix or output.endswith(("/", os.sep)) or os.path.isdir(output)
 
 
@@ -22,10 +22,10 @@ class Destination:
     """What `--output` means: one file, or numbered names that carry on from the highest in their folder."""
 
     def __init__(self, output: str, *, several: bool, overwrite: bool = False, label: str = "") -> None:
-        path, is_folder = Path(output), _is_folder(output)
-        self._path = path / "sdcli.png" if is_folder else path
+        path, in_folder = Path(output), is_folder(output)
+        self._path = path / "sdcli.png" if in_folder else path
         self._path = self._path.with_stem(self._path.stem + label)
-        self._numbered, self._overwrite = is_folder or several, overwrite
+        self._numbered, self._overwrite = in_folder or several, overwrite
         self._number = 0
         self.extension = self._path.suffix
 
@@ -64,7 +64,7 @@ class NamedFiles:
     def __init__(self, output: str, template: str, *, overwrite: bool = False) -> None:
         from sdcli.pictures.names import FreeNames, NameTemplate
 
-        if not _is_folder(output):
+        if not is_folder(output):
             raise RequestError(f"-o {output} and --name both name the file. Give -o a folder.")
         self._folder, self._overwrite = Path(output), overwrite
         self._template, self._names = NameTemplate(template), FreeNames()
@@ -93,6 +93,7 @@ class Writer:
 
     _THREADS = 4
     _BACKLOG_PIXELS = 10 * 2**20  # lets drawing go on while the first picture waits for a new model's hash
+    _HUGE_PIXELS = 2**25
 
     def __init__(self) -> None:
         self._encoders, self._storer = ThreadPoolExecutor(self._THREADS), ThreadPoolExecutor(1)
@@ -103,6 +104,7 @@ class Writer:
         encoded = self._encoders.submit(encode)
         self._pending.append(self._storer.submit(lambda: store(encoded.result())))
         most = max(self._THREADS, self._BACKLOG_PIXELS // max(pixels, 512 * 512))
+        most = most if pixels <= self._HUGE_PIXELS else 1
         while self._pending and (self._pending[0].done() or len(self._pending) > most):
             self._pending.popleft().result()
 

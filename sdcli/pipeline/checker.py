@@ -7,7 +7,9 @@ from pathlib import Path
 
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
+from sdcli.models.upscaler import load_upscaler
 from sdcli.pipeline.choices import chosen, templates_of
+from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.settle import settle
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Edited
@@ -16,7 +18,7 @@ from sdcli.prompts.syntax import lora_tags, weighted_parts
 from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import SETTINGS, Request
 
-_CHECKED_APART = {"prompt", "negative_prompt", "seed", "subseed", "batch_count"}
+_CHECKED_APART = {"prompt", "negative_prompt", "hires_prompt", "seed", "subseed", "batch_count"}
 
 
 class Checker:
@@ -30,6 +32,7 @@ class Checker:
         self._model_files = [file.path for files in model.files.values() for file in files]
         self._lora_file = cache(lambda name: open_file(loras.find(name)).file.path)
         self._embedding_files = lru_cache(1024)(self._embeddings_in)
+        self._upscaler = cache(load_upscaler)
         self._text_graph = cache(model.text_graph)
         self._passed: set[tuple[tuple[str, object], ...]] = set()
 
@@ -45,19 +48,23 @@ class Checker:
         lists = [path for text in templates.values() for path in self._wildcards.files(text)]
         if templates:  # one choice stands for all, and has to be the same in every run
             request = chosen(replace(request, seed=0) if request.seed is None else request, self._wildcards)
+        parts = [part for prompt in request.prompts for part in weighted_parts(prompt)]
         return [
             *self._model_files,
             *lists,
-            *(self._lora_file(tag.name) for tag in lora_tags(request.prompt)),
-            *(path for part in weighted_parts(request.prompt) for path in self._embedding_files(part.text)),
+            *(self._lora_file(tag.name) for prompt in request.prompts for tag in lora_tags(prompt)),
+            *(path for part in parts for path in self._embedding_files(part.text)),
             *self._embedding_files(request.negative_prompt),
             *(path for path in (request.named("picture") if pictures else ()) if isinstance(path, Path)),
+            *(file.path for source in request.upscalers.values() for file in self._upscaler(source).files),
         ]
 
     def _embeddings_in(self, text: str) -> list[Path]:
         return [file.path for file in self._reader.embeddings_in(Edited(text).all_branches())]
 
     def _check(self, request: Request) -> None:
-        settle(request, self._model, self._reader, self._notify)
+        settled = settle(request, self._model, self._reader, self._notify)
+        if request.upscalers:
+            list(steps_for(settled, self._upscaler))  # raises if a result is too large
         if request.clip_skip:
             self._text_graph(1, request.clip_skip)  # raises if the encoder has too few layers

@@ -11,6 +11,7 @@ from sdcli.kernels.backend import Plan, Progress
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
+from sdcli.models.upscaler import upscaler_cache
 from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
 from sdcli.pipeline.choices import chosen, templates_of, without_wildcards
@@ -22,7 +23,6 @@ from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.pipeline.report import Report
 from sdcli.pipeline.settle import Settled, settle
-from sdcli.pipeline.steps.image import Paste
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import lora_tags
@@ -55,6 +55,7 @@ class Engine:
         self._reader, self._graphs = PromptReader(model, embeddings), graph_cache()
         self._wildcards = partial(Wildcards, wildcards)
         self._with_loras = lru_cache(3)(partial(with_loras, model))
+        self._upscalers = upscaler_cache()
 
     def generate(self, request: Request, progress: Progress | None = None, *, listen: Listener | None = None) -> Result:
         report = Report()
@@ -95,14 +96,12 @@ class Engine:
         notify: Callable[[str], None],
     ) -> Iterator[Picture]:
         with report.timing("load"):
-            loras = self._loras_of(request)
-            model = self._with_loras(loras)
+            settle_with_loras = self._settling(request)
         with report.timing("text"):
-            settled = settle(request, model, self._reader, notify, repainting)
+            settled = settle_with_loras(request, notify=notify, repainting=repainting)
         with report.timing("compile"):
-            idle = repainting and settled.is_idle and Paste(repainting, is_idle=True)
-            job = Job([idle], self._graphs) if idle else self._job(settled)
-        used = self._used_files(settled, loras)
+            job = self._job(settled)
+        used = self._used_files(settled)
 
         def draw(job: Job, single: Request) -> Picture:
             seed = single.seed or 0
@@ -124,7 +123,7 @@ class Engine:
             report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
             single = replace(single, precision="fp32-sums")
             with report.timing("compile"):
-                again = self._job(settle(single, model, self._reader, lambda repeated_notice: None, repainting))
+                again = self._job(settle_with_loras(single, notify=lambda repeated: None, repainting=repainting))
             yield draw(again, single)
 
     def settle(self, request: Request) -> Request:
@@ -135,14 +134,13 @@ class Engine:
     def record(self, request: Request, *, hashes: bool = True) -> Record:
         """What the first picture would hold, without drawing it. Waits for the hashes of files that are new."""
         request = chosen(request, self._wildcards(lambda notice_of_the_run: None))
-        loras = self._loras_of(request)
-        settled = settle(request, self._with_loras(loras), self._reader, lambda notice_of_the_run: None)
-        sources = [each.source(hashed=hashes) for each in self._used_files(settled, loras)]
+        settled = self._settling(request)(request, notify=lambda notice_of_the_run: None)
+        sources = [each.source(hashed=hashes) for each in self._used_files(settled)]
         return Record(settled.request.recorded(), tuple(each.awaited() for each in sources), self._model_options)
 
     def job(self, request: Request) -> Job:
         request = chosen(request, self._wildcards(self._notify))
-        return self._job(settle(request, self._with_loras(self._loras_of(request)), self._reader, self._notify))
+        return self._job(self._settling(request)(request, notify=self._notify))
 
     def plan(self, request: Request) -> Plan:
         """Each layer's method and the memory needed, or MemoryShortage. Loads no weights."""
@@ -154,18 +152,27 @@ class Engine:
         return Checker(self.model, self._loras, self._reader, self._wildcards(self._notify), self._notify)
 
     def _job(self, settled: Settled) -> Job:
-        return Job([*steps_for(settled)], self._graphs, settled.repainting.picture if settled.repainting else None)
+        steps = [*steps_for(settled, self._upscalers)]
+        return Job(steps, self._graphs, settled.repainting.picture if settled.repainting else None)
 
-    def _loras_of(self, request: Request) -> tuple[Lora, ...]:
-        tags = [(self._loras.find(tag.name), tag) for tag in lora_tags(request.prompt)]
+    def _settling(self, request: Request) -> Callable[..., Settled]:
+        """`settle`, for the model with each pass's LoRAs."""
+        models = [self._with_loras(self._loras_of(prompt)) for prompt in request.prompts]
+        return partial(settle, model=models[0], reader=self._reader, second_model=models[-1])
+
+    def _loras_of(self, prompt: str) -> tuple[Lora, ...]:
+        tags = [(self._loras.find(tag.name), tag) for tag in lora_tags(prompt)]
         return tuple(Lora(open_file(path), tag.text_strength, tag.unet_strength) for path, tag in tags)
 
-    def _used_files(self, settled: Settled, loras: tuple[Lora, ...]) -> list[UsedFile]:
+    def _used_files(self, settled: Settled) -> list[UsedFile]:
+        loras = dict.fromkeys(each.contents.file for text in settled.request.prompts for each in self._loras_of(text))
+        upscalers = {role: self._upscalers(source) for role, source in settled.request.upscalers.items()}
         names = {"model": self.model.name, "vae": self.model.vae_name}
         return [
             *(UsedFile(role, files, names.get(role)) for role, files in self.model.files.items()),
-            *(UsedFile("lora", [lora.contents.file]) for lora in loras),
+            *(UsedFile("lora", [file]) for file in loras),
             *(UsedFile("embedding", [file]) for file in settled.embeddings),
+            *(UsedFile(role, upscaler.files, upscaler.name) for role, upscaler in upscalers.items()),
         ]
 
 

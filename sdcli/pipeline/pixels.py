@@ -27,11 +27,13 @@ def latent_mask(mask: Floats) -> Floats:
     return np.asarray(mask.reshape(1, height // 8, 8, width // 8, 8, 1).max(axis=(2, 4)))
 
 
-def to_image(values: Floats, size: tuple[int, int]) -> Image.Image:
+def to_image(values: Floats, size: tuple[int, int], black: float = -1) -> Image.Image:
+    """White is 1."""
+    gain = 255 / (1 - black)
     pixels = np.empty((size[1], size[0], 3), np.uint8)
     for top in range(0, size[1], _ROWS):
-        levels = values[0, top : min(top + _ROWS, size[1]), : size[0]] * np.float32(127.5)
-        levels += np.float32(128)  # 127.5, and a half that turns truncation into rounding
+        levels = values[0, top : min(top + _ROWS, size[1]), : size[0]] * np.float32(gain)
+        levels += np.float32(0.5 - black * gain)  # the half turns truncation into rounding
         pixels[top : top + _ROWS] = levels.clip(0, 255, out=levels)
     return Image.fromarray(pixels)
 

@@ -1,20 +1,41 @@
-"""Which steps a request takes."""
+"""Which steps a request takes. The names are those of the stages, in plans and in progress."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from sdcli.models.upscaler import Upscaler
 from sdcli.pipeline.job import Step
-from sdcli.pipeline.settle import Settled
+from sdcli.pipeline.settle import Pass, Settled
 from sdcli.pipeline.steps.image import ClearMasked, EnlargeLatent, Paste, ToImage
 from sdcli.pipeline.steps.sample import Sample
 from sdcli.pipeline.steps.text import EncodeText
+from sdcli.pipeline.steps.upscale import Resize, Upscale
 from sdcli.pipeline.steps.vae import Decode, Encode, EncodeUnmasked
 
+_MOST_UPSCALES = 3  # between the passes, as in webui
 
-def steps_for(settled: Settled) -> Iterator[Step]:
-    """The names are those of the stages, in plans and in progress."""
-    first, second, repainting = settled.first, settled.second, settled.repainting
+
+def steps_for(settled: Settled, upscalers: Callable[[str], Upscaler]) -> Iterator[Step]:
+    request, first, second, repainting = settled.request, settled.first, settled.second, settled.repainting
+    draws = not settled.is_idle or second is not None
+    if draws:
+        yield EncodeText("text", first, second if second and second.model is first.model else None)
+        yield from _first_pass(settled)
+        if second is not None:
+            yield from _second_pass(settled, second, upscalers)
+        yield from _decoding("decode", second or first)
+    if repainting:
+        yield Paste(repainting, is_idle=not draws)
+    if request.upscale_model:
+        size = repainting.original.size if repainting and not second else (second or first).size
+        yield Upscale("upscale", upscalers(request.upscale_model), size, request, request.circular)
+
+
+def _first_pass(settled: Settled) -> Iterator[Step]:
+    first, repainting = settled.first, settled.repainting
     mask = repainting.mask if repainting else None
-    yield EncodeText("text", first, second)
+    if settled.is_idle:  # the second pass starts from the input
+        yield from [Encode("encode", first)] if first.request.hires_upscaler == "latent" else []
+        return
     if first.model.inpaints:
         yield EncodeUnmasked("encode", first, mask)
     if repainting:
@@ -22,12 +43,36 @@ def steps_for(settled: Settled) -> Iterator[Step]:
     if mask and first.request.masked_content in ("noise", "nothing"):
         yield ClearMasked(first.request.rng if first.request.masked_content == "noise" else None)
     yield Sample("sampling", first)
-    if second is not None:
+
+
+def _second_pass(settled: Settled, second: Pass, upscalers: Callable[[str], Upscaler]) -> Iterator[Step]:
+    request, first = settled.request, settled.first
+    if request.hires_upscaler == "latent":
         yield EnlargeLatent(second.cells, second.uncropped)
-        if second.model.inpaints:
-            yield EncodeUnmasked("hires_encode", second)
-        yield Sample("hires", second)
-    yield Decode("decode", second or first)
-    yield ToImage((second or first).size)
-    if repainting:
-        yield Paste(repainting)
+    else:
+        if not settled.is_idle:
+            yield from _decoding("first_decode", first)
+        if source := request.upscalers.get("hires_upscaler"):
+            yield from _upscales(upscalers(source), first, second.uncropped or second.size)
+        yield Resize(second.size, second.uncropped)
+        yield Encode("hires_encode", second)
+    if second.model.inpaints:
+        yield EncodeUnmasked("hires_encode", second)
+    if second.model is not first.model:
+        yield EncodeText("hires_text", second)
+    yield Sample("hires", second)
+
+
+def _upscales(upscaler: Upscaler, first: Pass, goal: tuple[int, int]) -> Iterator[Step]:
+    """Until the picture is large enough."""
+    size, request = first.size, first.request
+    for number in range(1, _MOST_UPSCALES + 1):
+        yield (step := Upscale(f"hires_upscale{number}".removesuffix("1"), upscaler, size, request, request.circular))
+        size = step.result_size
+        if upscaler.scale == 1 or (size[0] >= goal[0] and size[1] >= goal[1]):
+            return
+
+
+def _decoding(name: str, of: Pass) -> Iterator[Step]:
+    yield Decode(name, of)
+    yield ToImage(of.size)

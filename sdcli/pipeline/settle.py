@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.models.containers.file import WeightsFile
@@ -68,40 +68,48 @@ def settle(
     reader: PromptReader,
     notify: Callable[[str], None],
     repainting: Repainting | None = None,
+    second_model: Model | None = None,
 ) -> Settled:
-    """`repainting` is the request's input, if it has been read already."""
+    """`repainting` is the request's input, if it has been read already. `second_model` has the hires prompt's LoRAs."""
     usual = model.settings
     steps = checked("steps", request.steps or usual.steps or 20)  # a model's settings come from its file
-    sampling = _sampling(request, model, max(steps, request.hires_steps or 0), notify)
+    sampling = _sampling(request, model, steps, notify)
+    second_sampling = _second_sampling(request, model, request.hires_steps or steps) if request.hires else None
+    if second_sampling and request.hires_sampler:  # the first pass's settings no longer say that they were defaults
+        written: dict[str, Any] = {f"hires_{name}": value for name, value in second_sampling._asdict().items()}
+        request = replace(request, **written)
 
     repainting = repainting or read_repainting(request, usual.size, notify)
     size = repainting.picture.size if repainting else (request.width or usual.size, request.height or usual.size)
 
     request = replace(with_seeds(request), width=size[0], height=size[1], steps=steps, **sampling._asdict())
     levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
-    prompts, first_calls = GuidanceReader(model, reader, notify), steps * TRAITS[sampling.sampler].calls
+    readers = {each: GuidanceReader(each, reader, notify) for each in (model, second_model or model)}
 
-    def guidance(prompt: str, how: _Sampling, steps: int, earlier_calls: int = 0) -> Guidance:
+    def guidance(of: Model, prompt: str, how: _Sampling, steps: int, earlier_calls: int = 0) -> Guidance:
         traits = TRAITS[how.sampler]
-        clock = Clock(steps * traits.calls, earlier_calls)
-        return prompts.read(prompt, request.negative_prompt, how.cfg_scale, clock, needs_negative=traits.needs_negative)
+        clock, negative = Clock(steps * traits.calls, earlier_calls), request.negative_prompt
+        return readers[of].read(prompt, negative, how.cfg_scale, clock, needs_negative=traits.needs_negative)
 
     sampler, scheduler, cfg_scale = sampling
     schedule = partial(levels.for_run, sampler, scheduler, steps, request.strength if repainting else None)
-    first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guidance(request.prompt, sampling, steps))
+    guided = guidance(model, request.prompt, sampling, steps)
+    first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guided)
     second = None
-    if request.hires:
+    if second_sampling:
         larger = sized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
         uncropped = None
         if request.hires_sizing == "webui":
             larger, uncropped = _as_webui(size, request.hires_width, request.hires_height, request.hires_scale)
-        steps, strength = request.hires_steps or steps, request.hires_denoising_strength
+        first_calls, (sampler, scheduler, cfg_scale) = steps * TRAITS[sampler].calls, second_sampling
+        model, steps, strength = second_model or model, request.hires_steps or steps, request.hires_denoising_strength
         schedule = partial(levels.for_second_pass, sampler, scheduler, steps, strength)
-        later = guidance(request.prompt, sampling, steps, first_calls)
-        second = replace(first, size=larger, uncropped=uncropped, schedule=schedule, guidance=later)
+        guided = guidance(model, request.prompts[-1], second_sampling, steps, first_calls)
+        second = Pass(model, request, larger, levels, schedule, sampler, cfg_scale, guided, uncropped)
     if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
         raise RequestError("A picture that tiles needs sides that are multiples of 8.")
-    return Settled(request, first, second, prompts.embeddings, repainting)
+    embeddings = dict.fromkeys(file for each in readers.values() for file in each.embeddings)
+    return Settled(request, first, second, [*embeddings], repainting)
 
 
 class _Sampling(NamedTuple):
@@ -126,6 +134,15 @@ def _sampling(request: Request, model: Model, steps: int, notify: Callable[[str]
     if cfg_scale == 0:
         notify("A CFG scale of 0 is read as 1, which turns guidance off.")
     return _Sampling(sampler, scheduler, cfg_scale or 1.0)
+
+
+def _second_sampling(request: Request, model: Model, steps: int) -> _Sampling:
+    """What the second pass leaves open is as the first was asked for."""
+    sampler, named = sampler_named(request.hires_sampler) if request.hires_sampler else (request.sampler, None)
+    scheduler = request.hires_scheduler or named or request.scheduler
+    cfg_scale = request.cfg_scale if request.hires_cfg_scale is None else request.hires_cfg_scale
+    own = replace(request, sampler=sampler, scheduler=scheduler, cfg_scale=cfg_scale)
+    return _sampling(own, model, steps, lambda notice_of_the_first_pass: None)
 
 
 def _as_webui(

@@ -8,10 +8,12 @@ from sdcli.errors import RequestError
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import log_notice
 from sdcli.prompts.library import Library, check_folder
-from sdcli.settings.load import LoadSettings
+from sdcli.settings.load import DeviceSettings, LoadSettings
+from sdcli.settings.upscale import UpscaleSettings
 
 if TYPE_CHECKING:
     from sdcli.pipeline.engine import Engine
+    from sdcli.pipeline.upscaling import UpscaleEngine
 
 
 def weight_format(type: str) -> str:
@@ -36,10 +38,7 @@ def load(
     loras = Library("LoRA", "--lora-model-dir", settings.lora_model_dir)
     embeddings = Library("embedding", "--embd-dir", settings.embd_dir)
     check_folder("--wildcards-dir", settings.wildcards_dir)
-    if not isinstance(device, Device):
-        device = Device(device, arch=settings.arch, max_vram=settings.max_vram, notify=notify)
-    elif settings.arch or settings.max_vram:
-        raise RequestError("The device is open already. Give arch and max_vram to sdcli.Device.")
+    device = _opened(device, settings, notify)
 
     # Creating a CUDA context takes long enough to hide these imports, the model's header and the first graphs.
     from sdcli.models.load import DEFAULT_MODEL, load_model
@@ -63,3 +62,27 @@ def load(
         model_options=recorded,
         notify=notify,
     )
+
+
+def load_upscaler(
+    model: str | os.PathLike[str],
+    *,
+    device: str | Device = "auto",
+    notify: Callable[[str], None] = log_notice,
+    **options: Any,
+) -> "UpscaleEngine":
+    """`options` are `arch` and `max_vram`."""
+    source = UpscaleSettings(upscale_model=os.fspath(model)).upscale_model or ""
+    device = _opened(device, DeviceSettings(**options), notify)
+    from sdcli.models import upscaler
+    from sdcli.pipeline.upscaling import UpscaleEngine
+
+    return UpscaleEngine(upscaler.load_upscaler(source), device, notify)
+
+
+def _opened(device: str | Device, settings: DeviceSettings, notify: Callable[[str], None]) -> Device:
+    if not isinstance(device, Device):
+        return Device(device, arch=settings.arch, max_vram=settings.max_vram, notify=notify)
+    if settings.arch or settings.max_vram:
+        raise RequestError("The device is open already. Give arch and max_vram to sdcli.Device.")
+    return device

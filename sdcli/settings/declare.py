@@ -42,6 +42,7 @@ class Setting:
     unset: int | None = None  # this number or a lower one asks for the default, as in other tools
     parse: Callable[[str], str] | None = None  # checks a text, and gives our spelling of it
     names: Literal["picture", "model", "path"] | None = None  # what on the disk it names. That is never recorded
+    words: Sequence[str] = ()  # values that name no file after all. A record has the last in place of any file
     recorded: bool = True  # in a picture's metadata, for --from
     needs: str | None = None  # the setting without which this one has no effect
     or_needs: str | None = None  # another that will do in its place
@@ -70,6 +71,9 @@ class Setting:
             return tuple(map(self._check_one, value if isinstance(value, list | tuple) else [value]))
         return self._check_one(value)
 
+    def as_recorded(self, value: Any) -> Any:
+        return self.words[-1] if self.words and value not in self.words else value
+
     def _is_unset(self, value: Any) -> bool:
         return self.unset is not None and _is_number(value, int) and value <= self.unset
 
@@ -79,6 +83,8 @@ class Setting:
             if isinstance(value, str) and value in choices:
                 return value
             wanted = "one of " + ", ".join(choices)
+        elif isinstance(value, str) and value.casefold() in self.words:
+            return value.casefold()
         elif self.names and isinstance(value, str | os.PathLike):
             if "\0" not in (path := os.fspath(value)) and (path or self.names != "picture"):
                 return kind(os.path.expanduser(path))  # Windows' shells leave ~ to the program
@@ -122,7 +128,7 @@ class Group:
     def recorded(self) -> dict[str, Any]:
         """What a picture's metadata keeps."""
         return {
-            name: getattr(self, name)
+            name: setting.as_recorded(getattr(self, name))
             for name, setting in self._settings.items()
             if setting.recorded and setting.has_effect(vars(self))
         }
@@ -130,7 +136,7 @@ class Group:
     def named(self, what: str) -> Iterator[Any]:
         """Each "picture", "model" or "path" that these settings name."""
         for name, setting in self._settings.items():
-            if setting.names == what and (value := getattr(self, name)):
+            if setting.names == what and (value := getattr(self, name)) and value not in setting.words:
                 yield from value if setting.repeatable else [value]
 
 
@@ -145,7 +151,7 @@ def settings_of(group: type) -> Mapping[str, Setting]:
             kind = get_args(kind)[0]
         home: Any = next(base for base in group.__mro__ if each.name in vars(base))
         facts = {"name": each.name, "title": home.title, "kind": kind, "default": each.default}
-        recorded = setting.recorded and not setting.names
+        recorded = setting.recorded and (not setting.names or bool(setting.words))
         found[each.name] = replace(setting, **facts, repeatable=repeatable, recorded=recorded)
     return found
 

@@ -101,12 +101,9 @@ def test_webuis_settings_that_cannot_be_honoured_are_listed():
     assert Request(**record.settings) == Request(
         prompt="two\nlines", steps=30, sampler="dpm++sde", scheduler="karras", cfg_scale=5.5, seed=3,
         hires=True, hires_scale=1.5, hires_sizing="webui", hires_denoising_strength=0.4, ensd=31337, sde_noise="brownian",
+        hires_upscaler="lanczos",
     )  # fmt: skip
-    assert unhonoured == [
-        "Size: 640x99999",
-        "Hires upscaler: R-ESRGAN 4x+",
-        "ADetailer prompt: a, Seed: 9",
-    ]
+    assert unhonoured == ["Size: 640x99999", "ADetailer prompt: a, Seed: 9"]
 
 
 @given(st.lists(st.sampled_from([*', :"\\\nx1', "Steps: ", "Size: ", "Seed: ", "Lora hashes: ", "RNG: "])).map("".join))

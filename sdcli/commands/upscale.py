@@ -1,0 +1,157 @@
+"""`sdcli upscale`."""
+
+import os
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated
+
+from sdcli.commands.common import describe
+from sdcli.commands.console import ProgressBar, notice, print_json, summary, written
+from sdcli.commands.options import Given, offer, panel, spread
+from sdcli.commands.pipes import PIPE, read_piped_picture, reserve_output, write_piped
+from sdcli.errors import FileError, RequestError
+from sdcli.files import atomic_write, check_writable, failing_as
+from sdcli.request import checked
+from sdcli.settings.declare import InputPicture
+from sdcli.settings.load import DeviceSettings
+from sdcli.settings.output import OutputSettings
+from sdcli.settings.speed import SpeedSettings
+from sdcli.settings.upscale import ScaleSettings, UpscaleSettings
+
+if TYPE_CHECKING:
+    from sdcli import UpscaleEngine
+
+Source = Annotated[
+    str | None,
+    panel("Input")("A picture, a folder of them, or - for standard input.", "--init-img", "-i", metavar="PATH"),
+]
+Output = Annotated[
+    str,
+    panel("Output")(
+        "A .png, .jpg or .webp file, a folder for names such as photo-x4.png, or - for a PNG on standard output. "
+        "Default: .",
+        "--output",
+        "-o",
+        metavar="PATH",
+        show_default=False,
+    ),
+]
+
+
+@spread
+def upscale(
+    source: Source = None,
+    *,
+    model: Annotated[Given, offer(UpscaleSettings)],
+    scaling: Annotated[Given, offer(ScaleSettings)],
+    output: Output = ".",
+    writing: Annotated[Given, offer(OutputSettings, "overwrite", "no_metadata", "json")],
+    speed: Annotated[Given, offer(SpeedSettings, "conv_method", "precision")],
+    device: Annotated[Given, offer(DeviceSettings)],
+) -> None:
+    """Enlarge a picture, or each in a folder."""
+    started, settings = perf_counter(), OutputSettings(output=output, **writing)
+    scale, name = ScaleSettings(**scaling).scale, UpscaleSettings(**model).upscale_model
+    if not source:
+        raise RequestError("Give the picture to enlarge, or a folder of them, with -i.")
+    if not name:
+        raise RequestError("Give an upscaler with --upscale-model, such as RealESRGAN_x4plus.pth.")
+    from sdcli import Report, load_upscaler
+    from sdcli.pictures.saving import Writer
+
+    report, images = Report(), list[dict[str, object]]()
+    sources = _pictures_at(source)
+    with report.timing("load"):
+        engine = load_upscaler(name, **device, notify=notice)
+    notice(f"{engine.model.name}: {engine.model}")
+    targets = _targets(sources, settings, f"-x{scale or engine.model.scale:g}")
+    for each, target in zip(sources, targets, strict=True):
+        _check(engine, each, scale, target, metadata=not settings.no_metadata)
+
+    def store(target: Path | None, data: bytes) -> None:
+        if target is None:
+            write_piped(data)
+        else:
+            with atomic_write(target, overwrite=settings.overwrite) as file:
+                file.write(data)
+        images.append({"path": str(target or PIPE), "seed": None})
+        written(target or PIPE)
+
+    with ProgressBar() as bar, Writer() as writer:
+        for done, (each, target) in enumerate(zip(sources, targets, strict=True)):
+            if sources[1:]:
+                bar("pictures", done, len(sources))
+            result = engine.upscale(each, scale, None if sources[1:] else bar, **speed)
+            report.add(result.report)
+            encode = partial(result.encode, target.suffix if target else ".png", metadata=not settings.no_metadata)
+            writer.submit(encode, partial(store, target), result.image.width * result.image.height)
+    report.timings["total_s"] = perf_counter() - started
+    if settings.json:
+        print_json({"images": images, "conv_method": SpeedSettings(**speed).conv_method} | vars(report))
+    else:
+        summary(describe(report))
+
+
+def _pictures_at(source: str) -> list[InputPicture]:
+    from sdcli.pictures.reading import is_picture
+
+    if source == PIPE:
+        return [read_piped_picture()]
+    if not (path := checked("init_img", source)).is_dir():
+        return [path]
+    with failing_as("list", path):  # hidden files include the ._ twins that macOS leaves on other disks
+        found = [each for each in sorted(path.iterdir()) if is_picture(each) and not each.name.startswith(".")]
+    if not (pictures := list[InputPicture](each for each in found if each.is_file())):
+        raise FileError(f"There are no pictures in {path}.")
+    return pictures
+
+
+def _targets(sources: list[InputPicture], settings: OutputSettings, label: str) -> list[Path | None]:
+    """None is standard output. In a folder a taken name gets a number, and no input is ever replaced."""
+    from sdcli.pictures.names import FreeNames
+    from sdcli.pictures.saving import is_folder
+
+    output = Path(settings.output)
+    if settings.output == PIPE or not is_folder(settings.output):
+        if sources[1:]:
+            raise RequestError(f"-o {settings.output} takes one picture, and there are {len(sources)}. Name a folder.")
+        if settings.output == PIPE:
+            reserve_output()
+            return [None]
+        check_writable(output, overwrite=settings.overwrite)
+        return [output]
+
+    inputs = {each.resolve() for each in sources if isinstance(each, Path)}
+
+    def is_taken(name: str) -> bool:
+        return (output / name).resolve() in inputs if settings.overwrite else os.path.lexists(output / name)
+
+    names, stems = FreeNames(), [each.stem if isinstance(each, Path) else "sdcli" for each in sources]
+    targets = [output / names.take(stem + label, ".png", is_taken) for stem in stems]
+    for target in targets:
+        check_writable(target, overwrite=True)
+    return [*targets]
+
+
+def _check(
+    engine: "UpscaleEngine", source: InputPicture, scale: float | None, target: Path | None, *, metadata: bool
+) -> None:
+    """Raises now what would fail after the work."""
+    from PIL import Image
+
+    from sdcli.pictures import formats
+    from sdcli.pictures.carrying import Carried
+    from sdcli.pictures.reading import name_of, opened
+
+    extension = target.suffix if target else ".png"
+    formats.check_size(extension, engine.result_size(source, scale))
+    if extension.lower() != ".png":
+        formats.encode_with(
+            Image.new("RGB", (1, 1)), extension, Carried.read(source).options(extension, "") if metadata else {}
+        )
+    with opened(source) as image:
+        if image.has_transparency_data and extension.lower() in (".jpg", ".jpeg"):
+            notice("A JPEG has no transparency, so clear parts become white.")
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            notice(f"Only the first frame of the picture {name_of(source)} is enlarged.")
