@@ -40,41 +40,31 @@ def extended(image: Image.Image, margins: Box) -> Image.Image:
 
 
 def blurred(mask: Image.Image, sigma: int) -> Image.Image:
-    """A Gaussian that ends at 2.5 sigma, where Pillow's is a stack of boxes. Only the marked part is worked on."""
-    if not sigma or (marked := mask.getbbox()) is None:
+    """A Gaussian that ends at 2.5 sigma, where Pillow's is a stack of boxes."""
+    if not sigma:
         return mask
     radius = int(2.5 * sigma + 0.5)
     kernel = np.exp(-0.5 * (np.arange(-radius, radius + 1, dtype=np.float32) / sigma) ** 2)
-    box = _padded(marked, radius + 1, mask.size)
-    levels = np.asarray(mask.crop(box))
     for _ in "xy":
-        rows = np.pad(levels, [(0, 0), (radius, radius)], "reflect").astype(np.float32)
+        levels = np.asarray(mask)
+        is_new = np.r_[True, (levels[1:] != levels[:-1]).any(axis=1)]  # most rows of a mask repeat the one above
+        rows = np.pad(levels[is_new], [(0, 0), (radius, radius)], "reflect").astype(np.float32)
         sums = np.convolve(rows.ravel(), kernel / kernel.sum(), "same").reshape(rows.shape)
-        levels = sums[:, radius:-radius].round().astype(np.uint8).T
-    whole = Image.new("L", mask.size)
-    whole.paste(Image.fromarray(levels), box)
-    return whole
+        levels = sums[:, radius:-radius].round().astype(np.uint8)[is_new.cumsum() - 1]
+        mask = Image.fromarray(levels).transpose(Image.Transpose.TRANSPOSE)
+    return mask
 
 
 def region_around(marked: Box, padding: int, proportions: Size, limits: Size) -> Box:
     """The padded box, grown to those proportions as far as the picture's size allows."""
-    left, top, right, bottom = _padded(marked, padding, limits)
+    left, top = max(marked[0] - padding, 0), max(marked[1] - padding, 0)
+    right, bottom = min(marked[2] + padding, limits[0]), min(marked[3] + padding, limits[1])
     ratio = proportions[0] / proportions[1]
     if (right - left) / (bottom - top) > ratio:
         top, bottom = _grown(top, bottom, (right - left) / ratio, limits[1])
     else:
         left, right = _grown(left, right, (bottom - top) * ratio, limits[0])
     return left, top, right, bottom
-
-
-def _padded(box: Box, padding: int, limits: Size) -> Box:
-    left, top, right, bottom = box
-    return (
-        max(left - padding, 0),
-        max(top - padding, 0),
-        min(right + padding, limits[0]),
-        min(bottom + padding, limits[1]),
-    )
 
 
 def _grown(start: int, end: int, length: float, limit: int) -> tuple[int, int]:
