@@ -9,7 +9,7 @@ from typing import Any
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, TiffTags
 
 from sdcli.errors import RequestError
-from sdcli.pictures import parameters
+from sdcli.pictures import parameters, png
 from sdcli.pictures.metadata import OURS, UNICODE, read_metadata
 from sdcli.pictures.reading import flattened
 from sdcli.pictures.record import Record
@@ -17,7 +17,7 @@ from sdcli.request import Request
 
 _JPEG = {"format": "JPEG", "quality": 95, "subsampling": 0}
 _ENCODERS: Mapping[str, Mapping[str, Any]] = {
-    ".png": {"format": "PNG", "compress_level": 1},  # higher levels take longer than a GPU takes to draw the picture
+    ".png": {"format": "PNG"},
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
     ".webp": {"format": "WEBP", "quality": 95},
@@ -58,6 +58,8 @@ def encode_with(image: Image.Image, extension: str, metadata: Mapping[str, Any])
     """`metadata` is as Pillow takes it."""
     check_size(extension, image.size)
     options = {**_encoder(extension), "icc_profile": image.info.get("icc_profile"), **metadata}
+    if options["format"] == "PNG":
+        return png.encode(image, **options)
     is_jpeg = options["format"] == "JPEG"
     if is_jpeg and any(len(metadata.get(block, b"")) > _JPEG_BLOCK for block in ("exif", "xmp")):
         raise RequestError("The metadata is too long for a JPEG. Use PNG or WebP, or --no-metadata.")

@@ -73,7 +73,7 @@ def read(text: str) -> tuple[Record, list[str]] | None:
         spellings.setdefault(key, spelled)
     version = pairs.pop("version", "")
     origin = dialects.origin_of(version)
-    names_no_schedule = "scheduletype" not in pairs
+    may_be_uniform = "scheduletype" not in pairs and dialects.predates_schedule_types(version)
     if origin == "stable-diffusion.cpp":
         dialects.respell_sdcpp(pairs)
     dialects.respell(pairs)
@@ -89,8 +89,8 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     if origin == "webui":
         settings = dict(_as_webui_does(settings)) | settings
         settings |= {side: settings[side] // 8 * 8 for side in ("width", "height") if side in settings}
-    is_uniform = names_no_schedule and "scheduletype" not in pairs and dialects.predates_schedule_types(version)
-    if is_uniform := is_uniform and settings.get("sampler", "lcm") != "lcm":
+    is_uniform = may_be_uniform and "scheduletype" not in pairs and settings.get("sampler") not in (None, "lcm")
+    if is_uniform:
         settings["scheduler"] = "discrete"
     if traits := TRAITS.get(settings.get("sampler", "")):  # other tools also write what their sampler ignored
         takes = {"scheduler": traits.scheduler, "eta": traits.eta is not None, "sde_noise": traits.is_sde}

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 from sdcli import Request
 from sdcli.errors import FileError, RequestError
 from sdcli.files import atomic_write
+from sdcli.pictures import png
 from sdcli.pictures.masks import fitted_mask, read_mask
 from sdcli.pictures.reading import flattened, read_input
 from sdcli.pictures.saving import Destination, Writer
@@ -161,6 +162,16 @@ def test_cut_off_picture():
     os.truncate("cut.png", 500)
     with pytest.raises(FileError, match=r"Cannot read the picture cut\.png"):
         read_picture(Path("cut.png"))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (9, 7, 2), (300, 301, 3), (2, 40_000, 4)])
+@pytest.mark.parametrize("step", [1, 85], ids=["any-levels", "many-ties"])
+def test_pillow_reads_our_png(shape, step):
+    levels = np.random.default_rng(0).integers(0, 256, shape, np.uint8) // step * step
+    Path("a.png").write_bytes(png.encode(Image.fromarray(levels), icc_profile=b"profile"))
+    with Image.open("a.png") as checked, Image.open("a.png") as image:
+        checked.verify()
+        assert np.array_equal(image, levels) and image.info == {"icc_profile": b"profile"}
 
 
 def test_rounding_to_the_nearest_byte_and_cropping():
