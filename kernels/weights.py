@@ -37,6 +37,13 @@ class Stored:
         return formats.decode(self.format, self.read()).reshape(self.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class Converted(Stored):
+    """Reading converts it on the host, or raises if its values do not fit. A back end may convert the source itself."""
+
+    source: Stored
+
+
 # Patches treat a weight as the matrix [shape[0], the rest flattened]; a vector is one column.
 
 

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from sdcli.kernels import formats
-from sdcli.kernels.weights import Bytes, Floats, Stored
+from sdcli.kernels.weights import Bytes, Converted, Floats, Stored
 from sdcli.models.containers.types import WRITABLE
 from sdcli.models.errors import ModelError
 
@@ -39,6 +39,8 @@ def with_format(tensor: Stored, format: str) -> Stored:
         return tensor
 
     def read() -> Bytes:
+        if prod(tensor.shape) <= _CHUNK:
+            return _encode(tensor.name, format, tensor.read(), tensor.format)
         source, target = tensor.read(), np.empty(formats.size_in_bytes(format, prod(tensor.shape)), np.uint8)
 
         def convert(start: int) -> None:
@@ -51,7 +53,7 @@ def with_format(tensor: Stored, format: str) -> Stored:
             list(pool.map(convert, range(0, prod(tensor.shape), _CHUNK)))
         return target
 
-    return Stored(tensor.name, tensor.shape, format, read)
+    return Converted(tensor.name, tensor.shape, format, read, tensor)
 
 
 def _encode(name: str, format: str, data: Bytes, source_format: str) -> Bytes:
@@ -61,6 +63,8 @@ def _encode(name: str, format: str, data: Bytes, source_format: str) -> Bytes:
         raise ModelError(f"the tensor {name} holds NaN, or a value too large for {format}")
     if format == "Q8_0":
         return _q8_0(values)
+    if format in ("Q4_1", "Q5_1"):  # whether the minimum of 0 and -0 has a sign depends on the processor
+        values = values + 0
     import gguf  # slow to import, and most models do not need it
 
     return gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)

@@ -114,12 +114,12 @@ class Part:
             blocks = ceil_div(self.weight.shape[1], 8) if by_channel else self.weight.shape[0]
             yield Launch(self.gains_kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
 
-    def payload(self) -> Iterator[tuple[int, Bytes]]:
-        yield 0, self.weight.stored.read()
+    def attachments(self) -> Iterator[tuple[int, Bytes]]:
+        """What follows the stored bytes in the payload."""
         if (book := codebook(self.weight.stored.format)).size:
             yield self.offsets[1], book
         if self.weight.patches:
-            yield self.offsets[2], self.table.data()
+            yield from ((self.offsets[2] + offset, data) for offset, data in self.table.pieces())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A weight's patches as pack.cu reads them: a struct Patch for each, then their arrays."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,12 +52,13 @@ class PatchTable:
         """The entries whose gains the card must work out, and whether each goes by channel."""
         return {index: bool(entry.sizes[0]) for index, (entry, _) in enumerate(self._entries) if entry.kind == RESCALE}
 
-    def data(self) -> Bytes:
-        table = np.zeros(self.nbytes, np.uint8)
-        for index, (entry, offsets) in enumerate(self._entries):
-            HEADER.pack_into(
-                table.data, index * HEADER.size, entry.kind, entry.itemsize == 2, entry.scale, *entry.sizes, *offsets
-            )
+    def pieces(self) -> Iterator[tuple[int, Bytes]]:
+        """Each with its offset. Arrays stay views of their file where they can."""
+        headers = [
+            HEADER.pack(entry.kind, entry.itemsize == 2, entry.scale, *entry.sizes, *offsets)
+            for entry, offsets in self._entries
+        ]
+        yield 0, np.frombuffer(b"".join(headers), np.uint8)
+        for entry, offsets in self._entries:
             for array, offset in zip(entry.arrays, offsets, strict=False):
-                np.ndarray(array.shape, f"f{entry.itemsize}", table, offset)[...] = array
-        return table
+                yield offset, np.ascontiguousarray(array, f"f{entry.itemsize}").reshape(-1).view(np.uint8)

@@ -1,92 +1,107 @@
-"""Puts weights on the card: their stored bytes go up as they are, and are packed there."""
+"""Puts weights on the card: their stored bytes go up as they are, and are converted and packed there."""
 
 import ctypes
-import os
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from functools import partial
+from math import prod
 
 from sdcli.kernels.backend import Progress
-from sdcli.kernels.cuda.plan.card import KIB, MIB
-from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, ceil_div
-from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, Matrix, WeightLayout
+from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, ceil_div
+from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, Matrix, Part, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
+from sdcli.kernels.cuda.runtime.ring import PIECE, Ring
 from sdcli.kernels.cuda.runtime.structs import encode
-from sdcli.kernels.weights import Bytes
+from sdcli.kernels.formats import size_in_bytes
+from sdcli.kernels.weights import Converted, Stored
 
 ABSOLUTE = Buffer(0)  # offsets into it are plain addresses
-PIECE, PIECES = 4 * MIB, 12  # the ring of pinned memory that uploads pass through
-SMALL = 64 * KIB  # an upload up to this size skips the ring
-
-Upload = tuple[int, Bytes]
+CONVERTS_FROM, CONVERTS_TO = ("F32", "F16", "BF16"), ("F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+GROUP, GROUPS_IN_BLOCK = 32, 128  # as in quantize.cu
 
 
 def packing_kernels(layouts: Iterable[WeightLayout]) -> set[Kernel]:
-    parts = [part for layout in layouts if isinstance(layout, Matrix) for part in layout.parts]
+    parts = _parts(layouts)
     gains = {part.gains_kernel for part in parts if part.table.rescalings()}
-    return {COLUMN_SUMS, *gains, *(part.kernel for part in parts)}
+    return {COLUMN_SUMS, *gains, *(part.kernel for part in parts), *map(_quantize_kernel, _converted_on_card(parts))}
+
+
+def _parts(layouts: Iterable[WeightLayout]) -> list[Part]:
+    return [part for layout in layouts if isinstance(layout, Matrix) for part in layout.parts]
+
+
+def _converted_on_card(parts: Iterable[Part]) -> list[Converted]:
+    return [
+        stored
+        for part in parts
+        if isinstance(stored := part.weight.stored, Converted)
+        and stored.source.format in CONVERTS_FROM
+        and stored.format in CONVERTS_TO
+        and prod(stored.shape) % GROUP == 0
+    ]
+
+
+def _quantize_kernel(stored: Converted) -> Kernel:
+    return Kernel.of(
+        "quantize.cu", "quantize", "Quantize", f"Format::{stored.source.format}", f"Format::{stored.format}"
+    )
 
 
 def load_weights(
     device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, progress: Progress | None = None
 ) -> None:
     """`staging` is the address of scratch memory on the card."""
-    total = sum(layout.nbytes for layout in addresses)
-
-    def steps() -> Iterator[Upload | Action]:
-        done = 0
+    done, total = 0, sum(layout.nbytes for layout in addresses)
+    with Ring(device, total) as ring:
+        uploads = _Uploads(device, ring, _converted_on_card(_parts(addresses)))
         for layout, address in addresses.items():
-            yield address, layout.head().view("u1")
+            ring.copy(address, layout.head().view("u1"))
             if isinstance(layout, Matrix):
                 payloads, launches = layout.installation(Address(ABSOLUTE, address), Address(ABSOLUTE, staging))
                 for part, start in zip(layout.parts, layout.payload_offsets, strict=False):
-                    yield from ((payloads.offset + start + offset, data) for offset, data in part.payload())
+                    uploads.send(payloads.offset + start, part.weight.stored)
+                    for offset, data in part.attachments():
+                        ring.copy(payloads.offset + start + offset, data)
                 for launch in launches:
-                    argument = encode(launch, lambda at: at.offset, device.encode_map)
-                    yield partial(device.launch, launch, argument, early=False)
+                    ring.then(_bound(device, launch))
             done += layout.nbytes
             if progress:
                 progress("loading", done, total)
-
-    ring = device.allocate(min(PIECES, ceil_div(total, PIECE)) * PIECE, on_host=True)
-    try:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, PIECES)) as pool:
-            _run_in_order(device, steps(), pool, range(ring.ptr, ring.ptr + ring.size, PIECE))
-    finally:
-        device.synchronize()  # for the ring, and since products read their weights without waiting for other kernels
+    uploads.check()
 
 
-def _run_in_order(device: Gpu, steps: Iterable[Upload | Action], pool: ThreadPoolExecutor, pieces: range) -> None:
-    """One thread cannot read the page cache as fast as the bus takes it, so several fill pinned pieces ahead."""
-    free: deque[tuple[int, Action | None]] = deque((piece, None) for piece in pieces)
-    queued = deque[Action]()
+class _Uploads:
+    """Of stored tensors. A kernel converts one as it reads it from the ring, so that takes no room on the card."""
 
-    def fill(piece: int, data: Bytes, await_last_use: Action | None) -> None:
-        if await_last_use:
-            device.enter()
-            await_last_use()
-        ctypes.memmove(piece, data.ctypes.data, data.size)
+    def __init__(self, device: Gpu, ring: Ring, converted: list[Converted]) -> None:
+        self._device, self._ring = device, ring
+        self._failures: dict[Stored, int] = {}  # the address of each tensor's flag
+        if converted:
+            self._flags = device.allocate(len(converted), on_host=True)
+            ctypes.memset(self._flags.ptr, 0, len(converted))
+            self._failures = {stored: self._flags.ptr + index for index, stored in enumerate(converted)}
 
-    def send(target: int, piece: int, size: int, filled: Future[None]) -> None:
-        filled.result()
-        device.copy(target, piece, size)
-        free.append((piece, device.record_event()))
+    def send(self, target: int, stored: Stored) -> None:
+        if not (isinstance(stored, Converted) and stored in self._failures):
+            return self._ring.copy(target, stored.read())
+        data, group_bytes = stored.source.read(), size_in_bytes(stored.source.format, GROUP)
+        for start in range(0, data.size, PIECE):
+            piece, out = (
+                data[start : start + PIECE],
+                target + size_in_bytes(stored.format, start // group_bytes * GROUP),
+            )
+            groups = piece.size // group_bytes
+            fields: dict[str, object] = dict(
+                source=self._ring.stage(piece), out=out, failed=self._failures[stored], groups=groups
+            )
+            launch = Launch(_quantize_kernel(stored), (ceil_div(groups, GROUPS_IN_BLOCK),), GROUPS_IN_BLOCK, fields)
+            self._ring.then(_bound(self._device, launch))
 
-    def send_small(target: int, data: Bytes) -> None:
-        device.copy(target, data.ctypes.data, data.size)
+    def check(self) -> None:
+        """The host's own conversion says what is wrong with a tensor."""
+        for stored, flag in self._failures.items():
+            if ctypes.c_bool.from_address(flag).value:
+                stored.read()
 
-    for step in steps:
-        if callable(step):
-            queued.append(step)
-        elif step[1].size <= SMALL:
-            queued.append(partial(send_small, *step))
-        else:
-            for start in range(0, step[1].size, PIECE):
-                while not free:
-                    queued.popleft()()
-                (piece, await_last_use), data = free.popleft(), step[1][start : start + PIECE]
-                filled = pool.submit(fill, piece, data, await_last_use)
-                queued.append(partial(send, step[0] + start, piece, data.size, filled))
-    for action in queued:
-        action()
+
+def _bound(device: Gpu, launch: Launch) -> Action:
+    return partial(device.launch, launch, encode(launch, lambda at: at.offset, device.encode_map), early=False)

@@ -1,14 +1,20 @@
 """Every format and patch, read back through a layer whose input is one impulse for each channel."""
 
+import ctypes
+from dataclasses import replace
 from math import ldexp, prod
 
 import gguf
 import numpy as np
 import pytest
 
+from sdcli.kernels.cuda.plan.layouts import Matrix
+from sdcli.kernels.cuda.runtime.weights import CONVERTS_TO, load_weights, packing_kernels
 from sdcli.kernels.formats import BLOCKS, is_quantized
-from sdcli.kernels.graph import Padding, conv2d, layer_norm
+from sdcli.kernels.graph import Conv, Padding, conv2d, layer_norm
 from sdcli.kernels.weights import Decomposed, Hadamard, Kronecker, LowRank, Stored, Weight
+from sdcli.models.containers.quantize import with_format
+from sdcli.models.errors import ModelError
 from tests.kernels.support import assert_within, normal, rounding, run, summing, table, weight
 
 LINEAR, CONV = (24, 96), (8, 32, 3, 3)  # nine blocks of 256, which straddle the rows
@@ -162,3 +168,50 @@ def test_vectors_take_formats_patches_and_scales(backend, format):
     want, magnitude = (x.reshape(zeros.shape) / 64 for x in patched(values[:, None], [difference]))
     for got in (as_bias, as_shift):
         assert_within(got, want, rounding(backend, magnitude))
+
+
+def awkward_values(source):
+    """Ties, equal magnitudes of both signs, zeros, and scales from subnormal to nearly too large."""
+    ties = np.arange(-128, 128).reshape(8, 32) + 0.5
+    ties[:, 0] = 127
+    small = np.random.default_rng(0).integers(-32, 33, (55, 32)) / 4
+    spread = normal(0, (96, 32)) * np.logspace(-9, 4, 96)[:, None]
+    values = np.concatenate([ties.clip(-127, 127), small, np.zeros((1, 32)), spread]).astype(np.float32)
+    stored = with_format(Stored.of("layer.weight", values.reshape(-1, 160)), source)
+    return Stored(stored.name, stored.shape, source, stored.read)
+
+
+def uploaded(backend, stored):
+    """The stored bytes as the card has them, once loaded."""
+    device, matrix = backend._device, Matrix((Conv(Weight(stored), None, 1, Padding()),), None, None, *[False] * 4, 64)
+    for kernel in packing_kernels([matrix]):
+        device.prepare(kernel)
+    slab, staging = (device.allocate(nbytes, on_host=True) for nbytes in (matrix.nbytes, matrix.staging_bytes))
+    load_weights(device, {matrix: slab.ptr}, staging.ptr)
+    return ctypes.string_at(slab.ptr + matrix.body_at if matrix.stays_quantized else staging.ptr, stored.nbytes)
+
+
+@pytest.mark.parametrize(
+    ("source", "format"), [*(("F16", format) for format in CONVERTS_TO[1:]), ("F32", "F16"), ("BF16", "Q8_0")]
+)
+def test_the_card_converts_to_the_host_s_bytes(cuda, monkeypatch, source, format):
+    monkeypatch.setattr("sdcli.kernels.cuda.runtime.weights.PIECE", 8192)
+    converted = with_format(awkward_values(source), format)
+
+    assert uploaded(cuda, replace(converted, read=None)) == converted.read().tobytes()
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 65505])
+def test_the_card_refuses_what_the_host_refuses(cuda, value):
+    values = np.ones((32, 64), np.float32)
+    values[17, 45] = value
+
+    with pytest.raises(ModelError, match=r"layer\.weight holds NaN, or a value too large for F16"):
+        uploaded(cuda, with_format(Stored.of("layer.weight", values), "F16"))
+
+
+def test_uploads_larger_than_the_ring_arrive_whole(cuda, monkeypatch):
+    monkeypatch.setattr("sdcli.kernels.cuda.runtime.ring.PIECE", 512)
+    stored, _ = random_stored("F16", (72, 104))
+
+    assert uploaded(cuda, stored) == stored.read().tobytes()
