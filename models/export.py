@@ -1,14 +1,14 @@
 """A model as one self-contained file, in the layout of the original checkpoints, which other tools read too."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from sdcli.kernels.formats import BLOCKS
-from sdcli.kernels.weights import Bytes, Stored
+from sdcli.kernels.weights import Floats, Stored
 from sdcli.models.containers import gguf, quantize, safetensors
 from sdcli.models.containers.file import release_pages
 from sdcli.models.identify.detect import record_of
@@ -45,7 +45,10 @@ def single_file_tensors(model: Model, format: str) -> list[Stored]:
     for name, weight in named.items():
         if weight.stored.format not in BLOCKS or not weight.shape:  # counters and scalars, which no network uses
             continue
-        tensor = _in_ldm_shape(_finite(weight.stored) if name.startswith(unused) else weight.stored, model)
+        tensor = weight.stored
+        if name.startswith(unused):
+            tensor = _computed(tensor, lambda values: np.nan_to_num(values, posinf=0, neginf=0), tensor.shape)
+        tensor = _in_ldm_shape(tensor, model)
         tensor = quantize.with_format(tensor, quantize.format_for(tensor, format))
         groups[single_file_name(name, model.family, named)].append(tensor)
     return [_stacked(name, parts) for name, parts in sorted(groups.items())]
@@ -61,30 +64,21 @@ def _unused_layers(model: Model) -> tuple[str, ...]:
     )
 
 
-def _finite(tensor: Stored) -> Stored:
-    def read() -> Bytes:
-        return np.nan_to_num(tensor.values(), posinf=0, neginf=0).reshape(-1).view(np.uint8)
-
-    return Stored(tensor.name, tensor.shape, "F32", read)
+def _computed(tensor: Stored, function: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Stored:
+    """The function of its values, worked out when it is read."""
+    return Stored(tensor.name, shape, "F32", lambda: function(tensor.values()).ravel().view(np.uint8))
 
 
 def _in_ldm_shape(tensor: Stored, model: Model) -> Stored:
     """Other tools insist on which layers are linear and which are 1x1 convolutions."""
     if tensor.name.endswith(".text_projection.weight"):
-        return _transposed(tensor)
+        return _computed(tensor, np.transpose, tensor.shape[::-1])
     if len(tensor.shape) == 2 or tensor.shape[2:] == (1, 1):
         projection = tensor.name.endswith((".proj_in.weight", ".proj_out.weight"))
         if tensor.name.startswith("vae.") or projection:
             convolution = not projection or model.family.head_size is None
             return replace(tensor, shape=tensor.shape[:2] + (1, 1) * convolution)
     return tensor
-
-
-def _transposed(tensor: Stored) -> Stored:
-    def read() -> Bytes:
-        return np.ascontiguousarray(tensor.values().T).reshape(-1).view(np.uint8)
-
-    return Stored(tensor.name, tensor.shape[::-1], "F32", read)
 
 
 def _stacked(name: str, parts: list[Stored]) -> Stored:

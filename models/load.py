@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 from sdcli.kernels.backend import Backend
 from sdcli.kernels.devices import open_cpu
@@ -18,7 +19,6 @@ from sdcli.models.networks.clip import HEAD_SIZE
 from sdcli.models.probe import probe_prediction
 from sdcli.models.seeded import ARCHITECTURES, seeded_checkpoint
 from sdcli.models.settings import Prediction, Settings
-from sdcli.models.tokenizer import VOCABULARY
 from sdcli.models.weights import Weights
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -77,18 +77,8 @@ def assemble(
         vae_name=parts["vae"].name if "vae" in parts else None,
     )
     sources = [whole] if unet is whole else [unet, whole]
-    settings = detect_settings(
-        architecture, sources, origins["vae"], prediction, lambda: probe_prediction(model, unet.files, probe_on)
-    )
-    return replace(model, settings=replace(settings, reasons={**settings.reasons, **_added_words(whole)}))
-
-
-def _added_words(checkpoint: Checkpoint) -> dict[str, str]:
-    """Trainers append rows for new words, which our tokenizer never reaches."""
-    table = checkpoint.tensors.get("text.embeddings.token_embedding.weight")
-    if table is None or table.shape[:1] <= (VOCABULARY,):
-        return {}
-    return {"vocabulary": "words added to it are not read: give their embeddings to --embd-dir"}
+    probe = partial(probe_prediction, model, unet.files, probe_on)
+    return replace(model, settings=detect_settings(architecture, sources, origins["vae"], prediction, probe))
 
 
 def _read_architecture(origins: dict[str, Checkpoint]) -> Architecture:

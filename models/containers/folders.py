@@ -12,12 +12,8 @@ from sdcli.models.errors import ModelError
 
 INDEX = "model_index.json"
 PARTS = {"unet": "unet", "vae": "vae", "text": "text_encoder", "text2": "text_encoder_2"}  # network: sub-folder
-CONFIGS = {
-    "unet": {"unet": "unet/config.json", "scheduler": "scheduler/scheduler_config.json"},
-    "vae": {"vae": "vae/config.json"},
-    "text": {"text": "text_encoder/config.json"},
-    "text2": {"text2": "text_encoder_2/config.json"},
-}
+CONFIGS = {network: {network: f"{part}/config.json"} for network, part in PARTS.items()}
+CONFIGS["unet"]["scheduler"] = "scheduler/scheduler_config.json"
 LONE_CONFIG = "config.json"  # of a folder that holds one network
 
 _MAX_CONFIG_BYTES = 1 << 20

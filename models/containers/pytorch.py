@@ -7,7 +7,6 @@ import struct
 import zipfile
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from io import BytesIO
 from math import prod
 from mmap import mmap
@@ -48,19 +47,6 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, NotImplemented
 Span = tuple[int, int]  # a storage's first byte in the file, and its length
 
 
-@dataclass(frozen=True)
-class _Storage:
-    key: str
-    format: str
-
-    @classmethod
-    def of(cls, reference: Reference) -> "_Storage":
-        _, kind, key, *_ = reference.id
-        if not isinstance(key, str):
-            raise TypeError("a storage has no name")
-        return cls(key, _format_of(kind))
-
-
 def read(file: WeightsFile) -> Contents:
     try:
         root, spans = _read_zip(file.data) if file.data[:4] == ZIP_MAGIC else _read_legacy(file.data)
@@ -82,13 +68,12 @@ def read(file: WeightsFile) -> Contents:
 def _read_zip(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     spans = {}
     for member in zipfile.ZipFile(BytesIO(file) if isinstance(file, bytes) else cast(IO[bytes], file)).infolist():
-        if member.compress_type != zipfile.ZIP_STORED:
-            if member.filename.endswith("/data.pkl"):
-                raise FormatError("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
-        else:
+        if member.compress_type == zipfile.ZIP_STORED:
             name_size, extra_size = struct.unpack_from("<HH", file, member.header_offset + 26)
             start = member.header_offset + 30 + name_size + extra_size
             spans[member.filename.partition("/")[2].removeprefix("data/")] = start, member.file_size
+        elif member.filename.endswith("/data.pkl"):
+            raise FormatError("is a checkpoint that another program has compressed: zip its contents with `zip -0`")
     if "data.pkl" not in spans:
         raise FormatError("is a zip archive, not a checkpoint: unpack it first")
     start, size = spans["data.pkl"]
@@ -101,7 +86,7 @@ def _read_legacy(file: bytes | mmap) -> tuple[Any, dict[str, Span]]:
     stream = BytesIO(file[:MAX_HEADER_BYTES])
     references: list[Reference] = []
     _magic, _version, _system, root, keys = (pickles.load(stream, references) for _ in range(5))
-    formats = {storage.key: storage.format for storage in map(_Storage.of, references)}
+    formats = dict(map(_storage, references))
     spans, position = {}, stream.tell()
     for key in keys:
         size = int.from_bytes(file[position : position + 8], "little") * _item_size(formats[key])
@@ -136,10 +121,10 @@ def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node)
     check_name(name)
     reference, offset, shape, strides = node.arguments[:4]
     (offset,), shape, strides = (checked_sizes(name, sizes) for sizes in ([offset], shape, strides))
-    storage = _Storage.of(reference)
-    format = _format_of(node.arguments[6]) if node.constructor.endswith("_v3") else storage.format
+    key, storage_format = _storage(reference)
+    format = _format_of(node.arguments[6]) if node.constructor.endswith("_v3") else storage_format
     item = _item_size(format)
-    start, size = spans[storage.key]
+    start, size = spans[key]
     if not 0 <= start <= len(file.data) - size:
         raise FormatError(f"ends before its tensor {name}, so it {CUT_OFF}")
     reach = offset + 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
@@ -155,6 +140,14 @@ def _tensor(file: WeightsFile, spans: Mapping[str, Span], name: str, node: Node)
         return np.ascontiguousarray(view).reshape(-1).view(np.uint8)
 
     return Stored(name, shape, format, read), start + offset * item
+
+
+def _storage(reference: Reference) -> tuple[str, str]:
+    """Its key and its format."""
+    _, kind, key, *_ = reference.id
+    if not isinstance(key, str):
+        raise TypeError("a storage has no name")
+    return key, _format_of(kind)
 
 
 def _format_of(kind: Global) -> str:

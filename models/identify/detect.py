@@ -13,6 +13,7 @@ from sdcli.models.identify.checkpoint import Checkpoint
 from sdcli.models.identify.sidecar import yaml_prediction
 from sdcli.models.networks.vae import DOWNSCALE
 from sdcli.models.settings import Prediction, Settings
+from sdcli.models.tokenizer import VOCABULARY
 
 FORMAT_VERSION = 1  # of the record that `convert` leaves in a file's metadata
 _VERSION_KEY, _RECORD_KEY = "sdcli.format_version", "sdcli.settings"
@@ -41,6 +42,11 @@ def detect_settings(
     """`sources` is the UNet's checkpoint, then the rest of the model's if that is another."""
     family, own = architecture.family, sources[0]
     settings = _few_step(architecture, own)
+    words = sources[-1].tensors.get("text.embeddings.token_embedding.weight")
+    if words and words.shape[:1] > (VOCABULARY,):  # trainers append rows, which our tokenizer never reaches
+        why = "words added to it are not read: give their embeddings to --embd-dir"
+        settings = _with_reason(settings, "vocabulary", why)
+
     # A UNet-only file has lost its v_pred and ztsnr markers, so those of `-m` count. Turbo and Lightning never had any.
     if set(own.networks) - {"unet"} or _is_sdxl_turbo(own) or re.match(r" sd ?xl ?lightning ", _words(own)):
         sources = [own]
