@@ -92,10 +92,5 @@ def _exif(tags: Mapping[int, bytes]) -> bytes:
     return b"Exif\0\0" + header + outer.tobytes(len(header)) + inner.tobytes(inner_at)
 
 
-def read_texts(path: Path) -> tuple[str, str]:
-    """A picture's `parameters` text and its JSON record. Either may be empty."""
-    return read_metadata(path)[:2]
-
-
 def read_record(path: Path) -> tuple[Record, list[str]] | None:
     return read_metadata(path).record()

@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 from sdcli.commands.console import printable
 from sdcli.kernels import devices
 from sdcli.kernels.errors import MemoryShortage
-from sdcli.pictures.formats import read_texts
+from sdcli.pictures.metadata import read_metadata
 from tests.models.support import save, single_file_arrays
 from tests.sdcli.references.cases import input_picture
 from tests.sdcli.support import QUICK, SDCLI, files, pixels, same_pixels, save_lora
@@ -89,7 +89,7 @@ def test_bad_input(cli, monkeypatch, options, status, message):
 def test_overwrite(cli):
     Path("a.png").touch()
     assert cli(*DRAW, "-o", "a.png", "--overwrite", "--no-metadata").status == 0
-    assert files() == ["a.png"] and read_texts(Path("a.png")) == ("", "")
+    assert files() == ["a.png"] and read_metadata(Path("a.png"))[:2] == ("", "")
 
 
 def test_full_disk_keeps_finished_pictures(cli, monkeypatch):
@@ -178,7 +178,8 @@ def test_model_options_reach_the_loader(cli):
         assert cli(*DRAW, "-m", model, "-s", 1, "-o", f"{name}.png", *options).status == 0
     assert not same_pixels("a.png", "b.png") and not same_pixels("a.png", "c.png")
     assert all(
-        f"{key}," in read_texts(Path("c.png"))[0] for key in ("Model: whole", "Diffusion model: unet", "VAE: whole")
+        f"{key}," in read_metadata(Path("c.png")).parameters
+        for key in ("Model: whole", "Diffusion model: unet", "VAE: whole")
     )
 
 
@@ -195,7 +196,7 @@ def test_any_text_under_an_ascii_locale():
     command = [*SDCLI, *DRAW, "--device", "cpu", "-p", "café 猫 🦊", "-o", "été/猫🦊.png"]
     run = subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, check=True)
     path = Path("été/猫🦊.png")
-    assert run.stdout.decode().startswith(str(path)) and read_texts(path)[0].startswith("café 猫 🦊\n")
+    assert run.stdout.decode().startswith(str(path)) and read_metadata(path).parameters.startswith("café 猫 🦊\n")
 
 
 def test_names_in_a_job_file_under_an_ascii_locale():
@@ -204,7 +205,7 @@ def test_names_in_a_job_file_under_an_ascii_locale():
     Path("jobs.jsonl").write_text('{"prompt": "<lora:墨>", "init_img": "été.png", "output": "猫.png"}', "utf-8")
     command = [*SDCLI, "batch", "jobs.jsonl", "-o", "out", *QUICK, "--device", "cpu"]
     subprocess.run(command, env=os.environ | ASCII_LOCALE, capture_output=True, check=True)
-    assert 'Lora hashes: "墨: ' in read_texts(Path("out/猫.png"))[0]
+    assert 'Lora hashes: "墨: ' in read_metadata(Path("out/猫.png")).parameters
 
 
 def test_ctrl_c_on_a_terminal_keeps_finished_pictures():

@@ -12,6 +12,7 @@ from sd_parsers import ParserManager
 
 from sdcli.errors import FileError
 from sdcli.pictures import formats, parameters
+from sdcli.pictures.metadata import read_metadata
 from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
 
@@ -58,7 +59,7 @@ def test_every_format_is_read_back(extension):
     if extension != ".png":  # as webui reads it
         comment = piexif.load(str(path))["Exif"][piexif.ExifIFD.UserComment]
         assert piexif.helper.UserComment.load(comment).startswith(TEXT)
-    assert formats.read_texts(saved(extension, None)) == ("", "")
+    assert read_metadata(saved(extension, None))[:2] == ("", "")
 
 
 @pytest.mark.parametrize("name", ["version-1.png", "version-1.jpg"])

@@ -13,7 +13,7 @@ from sdcli import Request
 from sdcli.commands import console
 from sdcli.commands.app import app
 from sdcli.commands.foreign_flags import ANSWERS
-from sdcli.pictures.formats import read_texts
+from sdcli.pictures.metadata import read_metadata
 from tests.sdcli.references.cases import input_picture
 from tests.sdcli.support import QUICK, files, same_pixels
 
@@ -83,7 +83,7 @@ def test_a_terminal_gets_messages_in_whole_words(capsys, monkeypatch):
 def test_a_piped_prompt(cli, piped, encoding):
     piped("café\r\nfox\r\n".encode(encoding))
     cli(*DRAW, "-p", "-", "-o", "a.png")
-    assert read_texts(Path("a.png"))[0].startswith("café\nfox\nSteps:")
+    assert read_metadata(Path("a.png")).parameters.startswith("café\nfox\nSteps:")
 
 
 def test_a_piped_picture_is_read_as_its_file_is(cli, piped):
