@@ -30,6 +30,7 @@ class Card:
 
     @property
     def launches_early(self) -> bool:
+        """It has programmatic dependent launch."""
         return self.arch >= 90
 
     @property
@@ -59,7 +60,7 @@ class Card:
         return replace(self, half_flop_per_clock=0)
 
     def limited_to(self, arch: str) -> Self:
-        """This card under another's kernels and limits, and at its rates if that is a GeForce."""
+        """For --arch: this card with that architecture's kernels and limits, and a GeForce's rates if it is one."""
         other = typical_card(arch)
         card = replace(self, arch=other.arch)
         if min(card.arch, 90) > self.arch or card.is_hopper > self.is_hopper or card.shared_bytes > self.shared_bytes:

@@ -1,4 +1,4 @@
-"""A method and a tile for each product: the fastest that leaves the memory peak where it must be."""
+"""A method and a tile for each product: the fastest whose scratch keeps the stage under a given memory peak."""
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -30,7 +30,7 @@ HOPPER_TILES = [
     Tile("hopper", "winograd", 256, 128),
 ]
 THIN_TILE = Tile("thin", "gathered", 64, 64)
-NEGLIGIBLE = 0.01  # of a stage's time: never worth a higher peak
+NEGLIGIBLE = 0.01  # of a stage's time: a smaller gain is not worth a higher peak
 
 
 class Option(NamedTuple):
@@ -65,12 +65,12 @@ def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
     if tile.is_winograd:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
         return suits and card.half_flop_per_clock > 0
-    spills = card.arch < 80 and tile.rows * tile.columns > 128 * 128  # Turing fetches through registers
+    spills = card.arch < 80 and tile.rows * tile.columns > 128 * 128  # Turing's loads take registers too
     return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not spills)
 
 
 def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
-    """Under `auto` a band stays in L2. Forced, it is as large as memory allows, as in other tools."""
+    """Output rows to unfold at a time: what stays in L2 or, if im2col is forced, up to all, as in other tools."""
     out = problem.out
     row_bytes = 2 * out.batch * out.width * problem.unfolded_channels
     sizes = [2**bits for bits in range(20, 34, 2)] if forced else [card.l2_bytes // 2]
@@ -78,7 +78,7 @@ def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:
 
 
 def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
-    """Those that nearly fill the card, and leave no split empty."""
+    """The split-K counts that nearly fill the card, and leave no split empty."""
     if choice.tile.packs_winograd:
         return {1}
     problem = choice.recast(problem)
@@ -103,7 +103,7 @@ def options(card: Card, problem: Problem, method: Method) -> list[Option]:
 
 
 def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
-    """The tensors alive while each node runs, without its own scratch."""
+    """The bytes of the tensors that are alive while each node runs, without its own scratch."""
     owners: dict[Tensor, Tensor] = {}
     first, last = {}, {}
     for index, (tensor, node) in enumerate(nodes.items()):
@@ -121,23 +121,23 @@ def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
 
 
 class Chooser:
-    """Choices follow from one number: the peak that products may raise the live memory to."""
+    """Given a memory peak, each product takes its fastest option whose scratch fits beside the live tensors."""
 
     def __init__(
         self, card: Card, problems: Mapping[Tensor, Problem], live: Mapping[Tensor, int], method: Method
     ) -> None:
         self._products = {out: (live[out], options(card, problem, method)) for out, problem in problems.items()}
-        lowest = max([*live.values(), *(base + found[-1].scratch for base, found in self._products.values())])
-        peaks = {base + option.scratch for base, found in self._products.values() for option in found}
-        # Every peak worth planning for, up to the first that costs next to no time.
+        lowest = max([*live.values(), *(alive + found[-1].scratch for alive, found in self._products.values())])
+        peaks = {alive + option.scratch for alive, found in self._products.values() for option in found}
+        # The peaks at which some choice changes, up to the first that is within NEGLIGIBLE of the best time.
         self.peaks = sorted({lowest} | {peak for peak in peaks if peak > lowest})
         good_enough = (1 + NEGLIGIBLE) * self._us(self.peaks[-1])
         while len(self.peaks) > 1 and self._us(self.peaks[-2]) <= good_enough:
             self.peaks.pop()
 
     def _options(self, peak: int) -> Iterator[Option]:
-        for base, found in self._products.values():
-            yield next(option for option in found if base + option.scratch <= peak)
+        for alive, found in self._products.values():
+            yield next(option for option in found if alive + option.scratch <= peak)
 
     def _us(self, peak: int) -> float:
         return sum(option.us for option in self._options(peak))

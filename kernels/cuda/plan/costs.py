@@ -12,7 +12,7 @@ class HopperCosts(NamedTuple):
     loaded_row: float  # from L2
     step: float
     winograd_step: float
-    lonely_step: float  # more, in an odd wave
+    lonely_step: float  # added to each step if the count of waves is odd
     gathered_row: float  # of a convolution, whose addresses change at each step
     halo_row: float
     normalized_row: float
@@ -27,12 +27,12 @@ class HopperCosts(NamedTuple):
 
 
 class PortableCosts(NamedTuple):
-    """From `stage` to `gate`, these are what a block spends besides multiplying, if it has a multiprocessor alone."""
+    """`stage` to `gate` are a block's overheads besides multiplying, when it has a multiprocessor to itself."""
 
     multiplying: float  # a factor on the time at the card's stated rate
     shared_row: float
     loaded_row: float
-    exposed: float  # the share of the following that other blocks do not hide
+    exposed: float  # the share of the overheads that other blocks do not hide
     stage: float  # of weights, with its barrier
     weight_row: float
     step: float
@@ -40,7 +40,7 @@ class PortableCosts(NamedTuple):
     gathered_row: float
     halo: float
     normalized_row: float
-    promoted: float  # for each element of a tile, at each step
+    promoted: float  # adding an fp16 sum to its fp32 total, for each element of a tile and each step
     winograd_row: float  # of weights
     tile: float
     output: float

@@ -21,7 +21,7 @@ WEIGHTED_SUM = Kernel.of("elementwise.cu", "weighted_sum", "WeightedSum")
 
 
 class Leak(NamedTuple):
-    """As in common.cuh."""
+    """A leaky ReLU's slope less one, for each channel or for all, as in common.cuh."""
 
     of_channel: Address | int = 0
     of_all: float = 0

@@ -11,7 +11,7 @@ THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp
 
 
 def slowest(*times: float) -> float:
-    """Of things that overlap, though never perfectly."""
+    """A smooth maximum (the 6-norm), for times that overlap, though never perfectly."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
@@ -86,7 +86,7 @@ def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Cho
 
 
 def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice: Choice, blocks: int) -> float:
-    """Blocks run a few at a time. Together they are bound by the tensor cores or by memory, and alone by their waits."""
+    """Blocks that share a multiprocessor are bound by its tensor cores or memory, and a lone one by its latencies."""
     tile, pipeline, half_sums = choice.tile, choice.tile.pipeline(card, problem), choice.tile.half_sums(card)
     # A ragged tile skips its empty parts, which counts once a multiprocessor has tiles of both kinds.
     used = round_up(problem.columns, tile.columns // pipeline.parts) / ceil_div(problem.columns, tile.columns)
@@ -105,7 +105,7 @@ def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice:
     multiplying = costs.multiplying * 128 * tile.rows * columns * products / rate
     shared = costs.shared_row * (5 * weight_rows + input_rows + tile.rows * products)
     loaded = costs.loaded_row * (weight_rows + input_rows)
-    besides = (
+    overhead = (
         steps * (costs.step + costs.stage * pipeline.parts + half_sums * costs.promoted * tile.rows * columns)
         + costs.weight_row * weight_rows
         + costs.winograd_row * 3 * columns * winograd_steps
@@ -116,8 +116,8 @@ def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice:
     )
 
     def together(count: int) -> float:
-        busy = count * (multiplying + costs.exposed * besides)
-        return count and slowest(busy, count * shared, count * loaded, multiplying + besides)
+        busy = count * (multiplying + costs.exposed * overhead)
+        return count and slowest(busy, count * shared, count * loaded, multiplying + overhead)
 
     rounds, rest = divmod(blocks, pipeline.blocks)
     return costs.start + rounds * together(pipeline.blocks) + together(rest)

@@ -7,19 +7,22 @@ from sdcli.kernels.graph import Concat, Tensor
 
 
 class Home(NamedTuple):
+    """The outermost concatenation whose buffer holds a tensor."""
+
     whole: Tensor
     first_channel: int
 
 
 def find_homes(nodes: Nodes) -> dict[Tensor, Home]:
-    """For such concatenations and their parts. Those of a dense block nest, so all its layers share one buffer."""
-    homeless, joined = set[Tensor](), list[Tensor]()
+    """Of such concatenations and their parts. Those of a dense block nest, so all its layers share one buffer."""
+    unplaced, joined = set[Tensor](), list[Tensor]()
     for tensor, node in nodes.items():
         match node:
             case Product():
-                homeless.add(tensor)
-            case Plain(Concat(), (first, second)) if len({first, second} & homeless) == 2 and first.channels % 8 == 0:
-                homeless ^= {first, second, tensor}
+                unplaced.add(tensor)
+            case Plain(Concat(), (first, second)) if len({first, second} & unplaced) == 2 and first.channels % 8 == 0:
+                unplaced -= {first, second}
+                unplaced.add(tensor)
                 joined.append(tensor)
 
     homes: dict[Tensor, Home] = {}

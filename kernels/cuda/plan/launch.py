@@ -37,7 +37,7 @@ class Address(NamedTuple):
 
 
 class View(NamedTuple):
-    """As in common.cuh."""
+    """A strided NHWC tensor, as in common.cuh. Strides count elements."""
 
     data: Address
     image_stride: int
@@ -50,7 +50,7 @@ class View(NamedTuple):
 
     @classmethod
     def halves(cls, shape: Shape) -> Self:
-        """A new buffer."""
+        """A new buffer in fp16, with the channels padded to whole vectors of 8."""
         return cls._dense(shape, round_up(shape.channels, 8), 2)
 
     @classmethod
@@ -90,7 +90,7 @@ class View(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """As in product.cuh."""
+    """A norm's partial sums and sums of squares, as in product.cuh."""
 
     data: Address
     image_stride: int
@@ -98,7 +98,7 @@ class Moments(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """Describes fp16 data to Hopper's copy engine. All go innermost first."""
+    """Describes fp16 data to Hopper's copy engine (TMA). Axes are listed innermost first."""
 
     data: Address
     sizes: tuple[int, int, int, int]
@@ -141,9 +141,9 @@ class Launch:
     fields: dict[str, object]  # of the kernel's struct; those left out are zero
     shared_bytes: int = 0
     layer: Layer | None = None
-    result: Tensor | None = None  # that it works towards
-    starts: list[Transfer] = field(default_factory=list)  # once the launches before this one are done
-    awaits: list[Transfer] = field(default_factory=list)
+    result: Tensor | None = None  # the graph's tensor that it helps to compute
+    starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done
+    awaits: list[Transfer] = field(default_factory=list)  # copies that must arrive before it runs
 
     def in_pieces(self, count: int) -> list[Self]:
         """The same work in up to so many launches, if the kernel takes a `first_item`."""

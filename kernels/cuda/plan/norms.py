@@ -61,7 +61,7 @@ def group_affine(groups: Groups) -> tuple[Launch, Address]:
 
 
 def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
-    """Every block then adds up moments in fp64, which only the largest chips do quickly."""
+    """Whether a group norm is one kernel. Each block then sums the moments in fp64, which only big chips do fast."""
     fits = shape.channels % 64 == 0 and shape.channels >= 10 * groups
     return fits and card.flop_per_clock >= 2048 and card.arch != 87 and shape.pixels <= ONE_LAUNCH_PIXELS
 

@@ -14,7 +14,7 @@ def lifetimes(
     hoisted: Sequence[Launch], launches: Sequence[Launch], step_invariant: Iterable[Block], inputs: Iterable[Block],
     outputs: Iterable[Block],
 ) -> dict[Block, Span]:  # fmt: skip
-    """What the hoisted launches leave for the others must last through all of them, since those run again."""
+    """A hoisted result that the other launches read lives to the end, since those run again at every step."""
     spans: dict[Block, Span] = {block: (0, 0) for block in (*step_invariant, *inputs)}
     hoisted_blocks, end = set(step_invariant), len(hoisted) + len(launches)
     for index, launch in enumerate([*hoisted, *launches]):
@@ -34,8 +34,8 @@ def place(spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
     starts, ends = np.zeros((2, len(blocks)), np.int64)
     for i, block in enumerate(blocks):
         size, offset = round_up(block.nbytes, ALIGNMENT), 0
-        rivals = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
-        for start, end in sorted(zip(starts[rivals].tolist(), ends[rivals].tolist(), strict=True)):
+        coexisting = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
+        for start, end in sorted(zip(starts[coexisting].tolist(), ends[coexisting].tolist(), strict=True)):
             if start >= offset + size:
                 break
             offset = max(offset, end)

@@ -69,14 +69,9 @@ def multiply(
         launches = [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
-        done_with = {
-            "sources",
-            "weights",
-            "bias",
-            "weight_sums",
-            "residual_map",
-        }  # naming them would keep their memory taken
-        join_fields = {name: value for name, value in fields.items() if name not in done_with}
+        # The join reads none of these, and a buffer stays allocated for as long as a launch names it.
+        unread = {"sources", "weights", "bias", "weight_sums", "residual_map"}
+        join_fields = {name: value for name, value in fields.items() if name not in unread}
         launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
     return launches
 
@@ -86,7 +81,7 @@ def _read_by_threads(addends: Sequence[Addend]) -> dict[str, object]:
 
 
 def _residual_by_tma(addends: Sequence[Addend], box: tuple[int, int, int, int]) -> dict[str, object]:
-    """The first addend with pixels of its own is fetched during the main loop, instead of before it."""
+    """The first addend that is no broadcast vector is fetched during the main loop, instead of before it."""
     for index, (view, gain) in enumerate(addends):
         if view.pixel_stride and (view.row_stride or view.height == 1):
             return _read_by_threads([*addends[:index], *addends[index + 1 :]]) | dict(

@@ -4,10 +4,10 @@ import numpy as np
 
 # Along one axis, a packed tap's share of the three stored ones.
 _DOUBLED = [[(1, 0, 0), (0, 1, 1)], [(1, 1, 0), (0, 0, 1)]]  # in each phase, taps on the same small pixel add up
-_WINOGRAD = [
-    [(1.0, 0.0, 0.0), (0.0, 0.0, 1.0)],
-    [(0.5, 0.5, 0.5), (0.5, -0.5, 0.5)],
-]  # the outer products, then the middle ones
+_WINOGRAD = [  # the rows of G in Winograd's F(2, 3)
+    [(1.0, 0.0, 0.0), (0.0, 0.0, 1.0)],  # the first and the last
+    [(0.5, 0.5, 0.5), (0.5, -0.5, 0.5)],  # the middle two
+]
 
 # [phase, packed tap, stored tap]
 UPSAMPLING = np.array([np.kron(rows, columns) for rows in _DOUBLED for columns in _DOUBLED], float)

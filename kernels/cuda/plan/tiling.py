@@ -15,7 +15,7 @@ Form = Literal["gathered", "haloed", "winograd", "upsampling"]  # see product.cu
 
 @dataclass(frozen=True)
 class Problem:
-    """All of a product that its speed depends on."""
+    """The sizes and features of a product that its speed depends on."""
 
     source: Shape
     out: Shape  # of one phase, with a gate's columns; a linear layer's pixels are in one row
@@ -96,7 +96,7 @@ class Tile(NamedTuple):
 
     @property
     def packs_winograd(self) -> bool:
-        """Its weights are a layout of their own, and a third larger."""
+        """Its weights are stored with Winograd's transform applied, which makes them a third larger."""
         return self.is_winograd and self.kernel == "hopper"
 
     def half_sums(self, card: Card) -> bool:
@@ -134,7 +134,7 @@ def _pipeline(tile: Tile, card: Card, pixels: int) -> Pipeline:
 
 
 class Cells(NamedTuple):
-    """How an image is covered."""
+    """The grid of equal rectangles that covers an image: their size in pixels, and their counts."""
 
     width: int
     height: int
@@ -158,16 +158,16 @@ def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
 
 @dataclass(frozen=True)
 class Choice:
-    """The methods below take a problem that has been recast."""
+    """How one product is run. The methods below take the problem that `recast` gives."""
 
     method: str
     tile: Tile
-    splits: int = 1
+    splits: int = 1  # split-K: blocks that each sum a part of the depth
     fuses_norm: bool = False
     band: int = 0  # im2col: output rows unfolded at a time
 
     def recast(self, problem: Problem) -> Problem:
-        """As the kernel walks it. A Winograd step takes a whole column of the window, and both phases of the rows."""
+        """The problem as the kernel sees it: a Winograd step takes a whole window column, and both phases of rows."""
         if self.tile.form == "upsampling" and problem.phases == 4:
             return replace(problem, out=problem.out._replace(height=2 * problem.out.height), window=(1, 2), phases=2)
         return replace(problem, window=(1, 3)) if self.tile.form == "winograd" else problem
@@ -176,7 +176,7 @@ class Choice:
         return cover(height, width, self.tile.rows if self.tile.haloed else 0)
 
     def moment_parts(self, height: int, width: int) -> int:
-        """Of an image. The two patches of a warpgroup make one part if they share a cell."""
+        """How many partial sums an image gives a group norm: one a patch, or one for a warpgroup's two in a cell."""
         joins = (
             self.tile.haloed and self.splits == 1 and self.tile.rows == (256 if self.tile.kernel == "hopper" else 128)
         )
@@ -196,12 +196,12 @@ class Choice:
         return ceil_div(windowed, 64) + ceil_div(problem.shortcut_channels, 64)
 
     def tiles(self, problem: Problem) -> int:
-        """In a band."""
+        """How many one band has."""
         rows = ceil_div(64 * self.patches(problem), self.tile.rows)
         return rows * ceil_div(problem.columns, self.tile.columns) * problem.phases
 
     def patches(self, problem: Problem) -> int:
-        """In a band."""
+        """How many one band has."""
         return problem.out.batch * self.cells(self.band or problem.out.height, problem.out.width).patches
 
     def partial_bytes(self, problem: Problem) -> int:
