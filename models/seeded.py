@@ -62,6 +62,10 @@ def seeded_tensor(name: str, shape: tuple[int, ...]) -> Stored:
         mean, spread = 0.0, 0.3 if ".embeddings." in name else prod(shape[1:]) ** -0.5
     if name == "vae.decoder.conv_out.weight":
         spread /= 2  # keeps most pixels inside the displayable range
+    if name == "conv_last.weight":
+        spread /= 200  # likewise, after RRDBNet's blocks have each added a fifth
+    if name == "conv_last.bias":
+        mean = 0.5
 
     def read() -> Bytes:
         start = crc32(name.encode()) % _POOL
