@@ -17,7 +17,7 @@ class Case:
     name: str
     result: Tensor
     method: Method = "auto"
-    moved: int = 0  # elements read and written, for kernels that are rated by bandwidth
+    traffic: int = 0  # elements read and written, for kernels that are rated by bandwidth
     only: str | None = None  # time only the layers of this method
 
 
@@ -84,9 +84,9 @@ LAYER_NORM = [(2, 1, 4096, 320), (2, 1, 4096, 640), (2, 1, 1024, 1280)]
 def _im2col() -> Iterator[Case]:
     for shape in IM2COL:
         result = shape.tensor(padding=1)
-        moved = shape.inputs * (shape.side**2 + result.shape.rows * shape.window**2)
+        traffic = shape.inputs * (shape.side**2 + result.shape.rows * shape.window**2)
         name = f"{shape.side}x{shape.side}x{shape.inputs}, {shape.window}x{shape.window}"
-        yield Case(name, result, "im2col", moved, only="unfold")
+        yield Case(name, result, "im2col", traffic, only="unfold")
 
 
 def _conv2d() -> Iterator[Case]:
@@ -114,26 +114,26 @@ def _attention() -> Iterator[Case]:
         yield Case(f"{batch}x{heads} heads of {size}, {queries} to {keys}", graph.attention(q, k, v, heads=heads))
 
 
-def _pass(result: Tensor, source: Tensor) -> Case:
-    return Case("x".join(map(str, result.shape)), result, moved=prod(source.shape) + prod(result.shape))
+def _bandwidth_case(result: Tensor, source: Tensor) -> Case:
+    return Case("x".join(map(str, result.shape)), result, traffic=prod(source.shape) + prod(result.shape))
 
 
 def _group_norm() -> Iterator[Case]:
     for shape in GROUP_NORM:
         x, affine = placeholder("x", shape), random_weight(shape[3])
-        yield _pass(graph.silu(graph.group_norm(x, affine, affine, groups=32, eps=1e-5)), x)
+        yield _bandwidth_case(graph.silu(graph.group_norm(x, affine, affine, groups=32, eps=1e-5)), x)
 
 
 def _layer_norm() -> Iterator[Case]:
     for shape in LAYER_NORM:
         x, affine = placeholder("x", shape), random_weight(shape[3])
-        yield _pass(graph.layer_norm(x, affine, affine, eps=1e-5), x)
+        yield _bandwidth_case(graph.layer_norm(x, affine, affine, eps=1e-5), x)
 
 
 def _timestep_embedding() -> Iterator[Case]:
     for numbers, width in ((1, 320), (6, 256)):
         t = placeholder("t", (2, 1, 1, numbers))
-        yield _pass(graph.sinusoid(t, width), t)
+        yield _bandwidth_case(graph.sinusoid(t, width), t)
 
 
 KERNELS: dict[str, Callable[[], Iterator[Case]]] = {

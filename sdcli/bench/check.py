@@ -38,7 +38,7 @@ class Outcome:
 
 
 def check(backend: Backend, cases: Sequence[Case], progress: Progress) -> Iterator[Outcome]:
-    """Ends at a crash, after which CUDA runs nothing more."""
+    """Each case's outcome. It stops at a crash, since CUDA runs nothing more after one."""
     name, kernels, cpu = "compiling and loading", set[Kernel](), open_cpu()
     try:
         plans = {str(index): case.plan for index, case in enumerate(cases)}  # in one job, they compile in parallel

@@ -31,8 +31,8 @@ def measure(backend: Backend, kernel: str, progress: Progress, precision: Precis
         progress(kernel, done, len(cases))
         graph = stages[case.name].graph
         us = 1000 * milliseconds(case, programs[case.name], random_inputs(backend, graph))
-        if case.moved:
-            yield Row(kernel, case.name, us, gib_s=case.moved * element_bytes / 2**30 / us * 1e6)
+        if case.traffic:
+            yield Row(kernel, case.name, us, gib_s=case.traffic * element_bytes / 2**30 / us * 1e6)
         else:
             yield Row(kernel, case.name, us, tflops=graph.flop / us / 1e6)
     progress(kernel, len(cases), len(cases))

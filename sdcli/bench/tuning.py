@@ -23,8 +23,8 @@ MOST_ROUNDS = 16
 @dataclass(frozen=True)
 class Network:
     name: str
-    timed: Graph
-    counted: Graph  # has the same layers, but maybe more of each
+    timed: Graph  # the one that is run
+    counted: Graph  # the full network, which says how often each kind of layer occurs
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def networks(shrink: int = 1) -> list[Network]:
 
 
 def schedule(card: Card) -> tuple[list[Network], int]:
-    """The networks, and the rounds that there is time for. A very slow card gets smaller pictures."""
+    """The networks, and how many rounds of choices there is time to try. A very slow card gets smaller pictures."""
     for shrink in (1, 2, 4):
         chosen = networks(shrink)
         ms = sum(layer.estimate_ms for each in chosen for layer in _fused(card, each.timed).fastest.layers)
@@ -76,7 +76,7 @@ def tune(card: Card, timer: Timer, progress: Progress) -> tuple[Card, list[Gain]
 
     def measure(ranking: Card, rounds: int, seconds: float) -> None:
         for problem, found in timer.measure(graphs, rounds, progress, ranking, seconds).items():
-            times[problem] = {**found, **times.get(problem, {})}  # the first were taken at one temperature
+            times[problem] = {**found, **times.get(problem, {})}  # earlier times win: the card may have warmed
 
     measure(card, rounds, EXPLORING_S)
     trials = [card]

@@ -25,10 +25,10 @@ ALIASES = {
     "scheduler": "scheduletype", "cfg": "cfgscale", "guidancescale": "cfgscale", "unet": "diffusionmodel",
     "samplingmethod": "sampler", "samplingsteps": "steps", "etaddim": "eta",
 }  # fmt: skip
-_REMARKS = (  # they do not change the picture
+_IGNORED_KEYS = (  # they do not change the picture
     "basemodel", "batchpos", "batchsize", "civitaimetadata", "createddate", "guidance", "quantity", "sdcpp", "user",
 )  # fmt: skip
-_USUAL = {
+_DEFAULT_VALUES = {  # patterns of values that mean the same as leaving the key out
     "scheduletype": "automatic",
     "vae": "automatic|none",
     "clipskip": "0",
@@ -39,7 +39,7 @@ _USUAL = {
     "betaschedulealpha": r"0\.6",
     "betaschedulebeta": r"0\.6",
 }
-_NO_FILE = re.compile(r"(?i)latent( \(.*\))?|lanczos|none|nearest")  # of the second pass's upscalers
+_NO_FILE = re.compile(r"(?i)latent( \(.*\))?|lanczos|none|nearest")  # upscalers that are no networks
 _CIVITAI_ROLES = {"checkpoint": "model", "lora": "lora", "locon": "lora", "lycoris": "lora", "embed": "embedding"}
 
 
@@ -50,17 +50,17 @@ def origin_of(version: str) -> Origin:
 
 
 def respell(pairs: Pairs) -> None:
-    for key in _REMARKS:
+    for key in _IGNORED_KEYS:
         pairs.pop(key, None)
-    for key, usual in _USUAL.items():
-        if re.fullmatch(usual, pairs.get(key, ""), re.IGNORECASE):
+    for key, default in _DEFAULT_VALUES.items():
+        if re.fullmatch(default, pairs.get(key, ""), re.IGNORECASE):
             del pairs[key]
     if "width" in pairs and "height" in pairs:
         pairs.setdefault("size", f"{pairs.pop('width')}x{pairs.pop('height')}")
     if re.fullmatch("-[2-9]", pairs.get("clipskip", "")):  # ComfyUI counts layers from the end with a minus
         pairs["clipskip"] = pairs["clipskip"][1:]
     if "sampler" in pairs:
-        _part_sampler(pairs)
+        _split_off_schedule(pairs)
     if "firstpasssize" in pairs:
         _respell_first_pass(pairs)
 
@@ -82,8 +82,8 @@ def predates_schedule_types(version: str) -> bool:
     return release is None or (int(release[1]), int(release[2])) < (1, 9)
 
 
-def _part_sampler(pairs: Pairs) -> None:
-    """From "DPM++ 2M SGM Uniform" or "dpmpp_2m_karras"."""
+def _split_off_schedule(pairs: Pairs) -> None:
+    """Some tools append it to the sampler's name, as in "DPM++ 2M SGM Uniform" or "dpmpp_2m_karras"."""
     name = pairs["sampler"][:100]
     for gap in re.finditer("[ _]", name):
         with suppress(RequestError):
@@ -108,7 +108,7 @@ def take_sources(pairs: Pairs) -> tuple[Source, ...]:
     found: dict[tuple[str, str], Source] = {}
     method = pairs.pop("hiresupscaler") if _NO_FILE.fullmatch(pairs.get("hiresupscaler", "")) else None
     if method is None and pairs.get("hiresupscaler"):
-        method = "Lanczos"  # until the file is given
+        method = "Lanczos"  # stands in for a network, unless the user gives its file
     for role, name, digest in _named_files(pairs):
         name = re.sub(r"(?is)^.*[\\/]|\.(safetensors|sft|ckpt|gguf|pth?|bin)$", "", name.strip())
         if name or digest:

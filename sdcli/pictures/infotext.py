@@ -26,13 +26,13 @@ def folded(key: str) -> str:
 
 
 def join(prompt: str, negative_prompt: str, pairs: Iterable[tuple[str, object]]) -> str:
-    negative = [f"Negative prompt: {_defused(negative_prompt)}"] if negative_prompt else []
+    negative = [f"Negative prompt: {_escaped(negative_prompt)}"] if negative_prompt else []
     line = ", ".join(f"{key}: {_quoted(value)}" for key, value in pairs if value not in (None, ""))
-    return "\n".join([_defused(prompt), *negative, line])
+    return "\n".join([_escaped(prompt), *negative, line])
 
 
-def _defused(prompt: str) -> str:
-    """Readers look for these two labels. A space before the colon hides them, and leaves the tokens as they are."""
+def _escaped(prompt: str) -> str:
+    """Readers would split a prompt at these two labels. A space before the colon stops that, and changes no token."""
     return re.sub(r"(?i)(Negative\sprompt|Steps):", r"\1 :", CONTROL_CODES.sub(" ", prompt))
 
 
@@ -49,7 +49,7 @@ def split(text: str, known: Container[str]) -> Infotext | None:
     lines = [line.strip() for line in text.split("\n")]
     keyed = [index for index, line in enumerate(lines) if _first_key(line) in known]
     starts = [index for index in keyed if STEPS_LINE.match(lines[index])]
-    starts = starts or [index for index in keyed if _count(_pairs(lines[index]), known) >= 3]
+    starts = starts or [index for index in keyed if _count_known(_pairs(lines[index]), known) >= 3]
     if not starts:
         return None
     start = starts[-1]
@@ -57,7 +57,7 @@ def split(text: str, known: Container[str]) -> Infotext | None:
     while start and _first_key(lines[start - 1]) in {"sampler", "cfgscale", "seed", "size"} - _keys(pairs):
         start -= 1  # settings that were typed one to a line, in any order
         pairs += _pairs(lines[start])
-    if _count(pairs, known) < 2:
+    if _count_known(pairs, known) < 2:
         return None
     prompt, *negative = _NEGATIVE.split("\n".join(lines[:start]), maxsplit=1)
     return Infotext(prompt.strip(), "".join(negative).strip(), pairs)
@@ -71,7 +71,7 @@ def _keys(pairs: Iterable[tuple[str, str]]) -> set[str]:
     return {folded(key) for key, _ in pairs}
 
 
-def _count(pairs: Iterable[tuple[str, str]], known: Container[str]) -> int:
+def _count_known(pairs: Iterable[tuple[str, str]], known: Container[str]) -> int:
     return sum(key in known for key in _keys(pairs))
 
 

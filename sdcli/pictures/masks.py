@@ -12,7 +12,7 @@ from sdcli.settings.repaint import MaskMode, ResizeMode
 _OPAQUE = 250  # editors' resampling leaves a solid layer's alpha a little under 255
 _ONE_COLOUR = 32  # how far the levels of a brush's colour may spread
 _BLACK, _LOSSY_BLACK, _WHITE = 16, 64, 192  # compression rings around edges, and a brush's red is not quite full
-_HARD = [0] * 128 + [255] * 128
+_THRESHOLD = [0] * 128 + [255] * 128  # a lookup table that cuts at middle grey
 
 
 def read_mask(source: InputPicture, mode: MaskMode | None = None) -> Image.Image:
@@ -20,14 +20,14 @@ def read_mask(source: InputPicture, mode: MaskMode | None = None) -> Image.Image
         black = _LOSSY_BLACK if image.format in ("JPEG", "WEBP", "AVIF") else _BLACK
         levels = _levels(upright(image).convert("RGBA"), mode, name_of(source))
     counts = levels.histogram()
-    is_hard = any(counts[_WHITE:]) and not any(counts[black:_WHITE])
-    return levels.point(_HARD if is_hard else [0] * _BLACK + [*range(_BLACK, 256)])
+    is_binary = any(counts[_WHITE:]) and not any(counts[black:_WHITE])
+    return levels.point(_THRESHOLD if is_binary else [0] * _BLACK + [*range(_BLACK, 256)])
 
 
 def fitted_mask(mask: Image.Image, size: Size, mode: ResizeMode = "stretch", shape: Size | None = None) -> Image.Image:
     """A mask with no grey in it gets none from being resized."""
     resized = fitted(mask, size, mode, shape, Image.Resampling.BILINEAR)
-    return resized if any(mask.histogram()[1:255]) else resized.point(_HARD)
+    return resized if any(mask.histogram()[1:255]) else resized.point(_THRESHOLD)
 
 
 def _levels(rgba: Image.Image, mode: MaskMode | None, name: str) -> Image.Image:

@@ -20,8 +20,9 @@ from sdcli.settings.declare import InputPicture
 
 UNICODE, OURS = b"UNICODE\0", b"sdcli\0"  # the first bytes of EXIF's UserComment and MakerNote
 _MAX_TEXT = 1 << 20
-_COPYING_MARKS = re.compile(r"^```\w*\r?$|\x1b\[[0-9;]*m|[\ufeff\x1a\0]", re.MULTILINE)  # of chats, terminals, Windows
-_OTHER_FORMATS = {  # what shows them, among the names and contents of a picture's texts
+# What copying adds: a chat's code fences, a terminal's colours, and Windows' byte-order marks and Ctrl-Z.
+_COPYING_MARKS = re.compile(r"^```\w*\r?$|\x1b\[[0-9;]*m|[\ufeff\x1a\0]", re.MULTILINE)
+_OTHER_FORMATS = {  # a pattern for each, searched for in "KEY TEXT" of each of a picture's texts
     "SwarmUI's settings": "sui_image_params",
     "InvokeAI's settings": "^(invokeai_|sd-metadata|Dream)",
     "NovelAI's settings": "^Software.*NovelAI",
@@ -77,7 +78,7 @@ def _is_json(text: str) -> bool:
 
 
 def texts_of(image: Image.Image) -> dict[str, str]:
-    """Under the names that a PNG gives them."""
+    """Its text metadata in any format, under the keys that a PNG would have, such as "parameters"."""
     chunks = image.text if isinstance(image, PngImagePlugin.PngImageFile) else {} if image.format else image.info
     texts = {str(name): text for name, text in chunks.items() if isinstance(text, str)}  # a copy has them in `info`
     if "parameters" in texts:
@@ -104,7 +105,7 @@ def _as_text(value: bytes | str) -> str:
 
 
 def _user_comment(comment: bytes | str) -> str:
-    """EXIF does not say which Unicode. Only the right one shows the colons of the settings."""
+    """Tools disagree on the encoding of EXIF's "UNICODE". The right one yields the most "key: value" pairs."""
     if isinstance(comment, bytes):
         data = re.sub(rb"^(UNICODE\0|ASCII\0{3}|\0{8})", b"", comment)
         encodings = ["utf-16-be", "utf-16-le", "utf-8"] if comment.startswith(UNICODE) else ["utf-8"]

@@ -25,7 +25,7 @@ _NAME_BYTES = 200  # leaves room for a number and an extension within the 255 of
 
 
 class NameTemplate:
-    """Its own slashes make folders. A value's never do."""
+    """Slashes in the template make folders. Those in a field's value are replaced."""
 
     def __init__(self, template: str, columns: Collection[str] = ()) -> None:
         """`columns` are fields besides the settings and the built-in ones."""
@@ -93,7 +93,7 @@ class FreeNames:
 
 
 def folded(path: str) -> str:
-    """Some disks ignore case and Unicode normalization."""
+    """The form in which to compare paths, since some disks ignore case and Unicode normalization."""
     return unicodedata.normalize("NFC", path).casefold()
 
 

@@ -20,20 +20,24 @@ _OPENER = {"]": "[", ")": "("}
 
 
 class Clock(NamedTuple):
-    """A pass's steps, as edits count them: from 1, and twice where the sampler makes two calls a step."""
+    """The steps that an edit's `when` refers to. They count from 1, and double for a sampler with two calls a step."""
 
     steps: int
-    earlier: int = 0  # the first pass's, if this is the second
+    earlier: int = 0  # the first pass's steps, if this is the second pass
 
     def last_before(self, when: str) -> int:
-        """A number with a dot is a share of the pass, from 1.0 in the second. Any other counts on through both."""
+        """The last step before an edit switches.
+
+        A `when` with a dot is a fraction: 0 to 1 in the first pass, and 1 to 2 in the second. A whole number is a
+        step, counted through both passes.
+        """
         step = (float(when) - bool(self.earlier)) * self.steps if "." in when else float(when) - self.earlier
         return int(min(max(step, 0), self.steps))
 
 
 class _Fork(NamedTuple):
-    branches: list[int]  # where each starts. It ends in a jump, which is the place to go on at
-    when: str | None  # None if the branches take turns
+    branches: list[int]  # the index of each one's first piece. Each ends in a jump: the index of the piece after the ]
+    when: str | None  # None for [one|other], which alternates
 
 
 @dataclass

@@ -17,6 +17,8 @@ MAX_CHUNKS_IN_ALL = 512
 
 @dataclass(frozen=True)
 class Text:
+    """One version of a prompt, with its edits resolved."""
+
     words: str | None
     length: int  # in chunks
     chunks: Sequence[Chunk] = field(compare=False)
@@ -31,7 +33,7 @@ class Guidance(NamedTuple):
 
     weights: Sequence[float]
     versions: Sequence[_Versions]
-    has_negative: bool  # as the last of them
+    has_negative: bool  # it is then the last of the weights and versions
 
     @property
     def texts(self) -> list[Text]:
@@ -39,7 +41,7 @@ class Guidance(NamedTuple):
 
     @property
     def changing_calls(self) -> int:
-        """A count of calls after which nothing changes any more."""
+        """How many calls of the denoiser can differ in their texts. All later ones repeat the last."""
         return max(map(len, self.versions)) + 1
 
     def at(self, call: int) -> tuple[Text, ...]:
@@ -61,17 +63,19 @@ class GuidanceReader:
         weights, versions = [scale * weight for _, weight in parts], [self._versions(text, clock) for text, _ in parts]
         if isclose(sum(weights), 1) and not needs_negative:
             if negative.strip():
-                self._tell("The negative prompt has no effect, since this run makes no negative pass.")
+                self._notify_once("The negative prompt has no effect, since this run makes no negative pass.")
             return Guidance(weights, versions, has_negative=False)
         is_zeros = self._model.family.zero_empty_negative and not negative.strip()
         versions.append([ZEROS] if is_zeros else self._versions(negative, clock))
         return Guidance([*weights, 1 - sum(weights)], versions, has_negative=True)
 
     def _versions(self, prompt: str, clock: Clock) -> _Versions:
-        """As in webui, empty chunks make them all as long as the longest."""
+        """The prompt at each step. As in webui, all versions are padded with empty chunks to the longest one."""
         edited = Edited(prompt)
         if edited.is_turned_off:
-            self._tell(r"A | outside [one|other] makes all the prompt's edits plain text, as in webui. Write it as \|.")
+            self._notify_once(
+                r"A | outside [one|other] makes all the prompt's edits plain text, as in webui. Write it as \|."
+            )
         steps = edited.texts(clock)
         chunks = {words: self._tokenized(words) for words in dict.fromkeys(steps)}
         length = max(map(len, chunks.values()))
@@ -83,12 +87,12 @@ class GuidanceReader:
             self._chunks[words], embeddings, notices = self._reader.read(parse(words), self._model.loras)
             self.embeddings = [*dict.fromkeys([*self.embeddings, *embeddings])]
             for notice in notices:
-                self._tell(notice)
+                self._notify_once(notice)
             if sum(map(len, self._chunks.values())) > MAX_CHUNKS_IN_ALL:
                 raise RequestError(f"The prompts' versions take more than {MAX_CHUNKS_IN_ALL} chunks. Use fewer edits.")
         return self._chunks[words]
 
-    def _tell(self, notice: str) -> None:
+    def _notify_once(self, notice: str) -> None:
         if notice not in self._notices:
             self._notices.add(notice)
             self._notify(notice)

@@ -36,7 +36,7 @@ def has_wildcards(text: str) -> bool:
 
 
 def with_plain_braces(text: str) -> str:
-    """Has the same tokens as the text would have if there were no choices."""
+    """The text with its braces escaped, so that no choice is made. The backslashes add no tokens."""
     if not any(isinstance(item, Choice) for item in parse_template(text)):
         return text
     return "".join("\\{" if piece == "{" else piece for piece in _PIECE.findall(text))
@@ -56,7 +56,7 @@ def check_depth(depth: int) -> None:
 
 
 def _option_ends(pieces: Sequence[str]) -> dict[int, list[int]]:
-    """For the place of each choice's {, those of its bars and its }. The bars in [one|other] are an edit's."""
+    """Maps the index of each choice's { to those of its | and its }. A | in [one|other] belongs to that edit."""
     found: dict[int, list[int]] = {}
     bars: list[int] = []
     braces: list[tuple[int, int]] = []  # each open one's place, and the count of the bars before it

@@ -92,7 +92,7 @@ def test_im2col_moves_the_bytes_that_ggml_counts():
     unread_kernels = [2 * shape.window**2 * shape.inputs for shape in cases.IM2COL]
 
     ours = [
-        (4 * case.moved + more) // 1024 for case, more in zip(cases.KERNELS["im2col"](), unread_kernels, strict=True)
+        (4 * case.traffic + more) // 1024 for case, more in zip(cases.KERNELS["im2col"](), unread_kernels, strict=True)
     ]
 
     assert ours == published
