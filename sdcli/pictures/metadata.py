@@ -7,7 +7,7 @@ import re
 import struct
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, PngImagePlugin
 
@@ -17,6 +17,7 @@ from sdcli.pictures.infotext import STEPS_LINE
 from sdcli.pictures.reading import name_of, opened
 from sdcli.pictures.record import Record
 from sdcli.settings.declare import InputPicture
+from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
 UNICODE, OURS = b"UNICODE\0", b"sdcli\0"  # the first bytes of EXIF's UserComment and MakerNote
 _MAX_TEXT = 1 << 20
@@ -44,7 +45,7 @@ class Metadata(NamedTuple):
 
 
 def read_metadata(source: InputPicture) -> Metadata:
-    with opened(source) as image:
+    with opened(source, side=MAX_UPSCALED_SIDE) as image:
         return _from_texts(texts_of(image), name_of(source))
 
 
@@ -79,8 +80,10 @@ def _is_json(text: str) -> bool:
 
 def texts_of(image: Image.Image) -> dict[str, str]:
     """Its text metadata in any format, under the keys that a PNG would have, such as "parameters"."""
-    chunks = image.text if isinstance(image, PngImagePlugin.PngImageFile) else {} if image.format else image.info
-    texts = {str(name): text for name, text in chunks.items() if isinstance(text, str)}  # a copy has them in `info`
+    chunks: Mapping[Any, object] = image.info if image.format in ("PNG", None) else {}  # a copy has no format
+    if isinstance(image, PngImagePlugin.PngImageFile) and "sdcli" not in chunks:
+        chunks = image.text  # decodes the pixels, since other tools may write after them
+    texts = {str(name): text for name, text in chunks.items() if isinstance(text, str)}
     if "parameters" in texts:
         with suppress(UnicodeError):  # stable-diffusion.cpp puts UTF-8 in a chunk that is meant for Latin-1
             texts["parameters"] = texts["parameters"].encode("latin-1").decode()

@@ -14,11 +14,14 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageErro
 from sdcli.errors import FileError
 from sdcli.settings.declare import InputPicture
 from sdcli.settings.sampling import MAX_SIDE
+from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 
 # Pillow's limit of 1 MiB for a compressed chunk refuses the colour profiles of calibrated displays.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
+# It would not even open an upscaled picture's header. It refuses twice this many pixels.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_UPSCALED_SIDE**2 // 2)
 
 
 def is_picture(path: Path) -> bool:
@@ -26,19 +29,17 @@ def is_picture(path: Path) -> bool:
 
 
 @contextmanager
-def opened(source: InputPicture | io.BytesIO) -> Iterator[Image.Image]:
+def opened(source: InputPicture | io.BytesIO, *, side: int = MAX_SIDE) -> Iterator[Image.Image]:
     """The picture with only its header read. A failure to read more of it inside the block is a FileError too."""
     path = "standard input" if isinstance(source, io.BytesIO) else name_of(source)
-    too_large = FileError(
-        f"The picture {path} has more pixels than the limit of {MAX_SIDE}x{MAX_SIDE}. Scale it down first."
-    )
+    too_large = FileError(f"The picture {path} has more pixels than the limit of {side}x{side}. Scale it down first.")
     try:
         with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
             # Given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong.
             image = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
             if not isinstance(image, Image.Image):
                 image = stack.enter_context(Image.open(image, "r", _FORMATS))
-            if image.width * image.height > MAX_SIDE**2:
+            if image.width * image.height > side**2:
                 raise too_large
             yield image.copy() if image is source else image
     except Image.DecompressionBombError:

@@ -15,6 +15,7 @@ import sdcli
 from sdcli.models.networks import upscalers
 from sdcli.pictures import parameters
 from sdcli.pictures.metadata import read_metadata
+from sdcli.pictures.record import Record
 from sdcli.pipeline.steps import upscale
 from tests.models.support import save
 from tests.models.upscalers import compact, rrdb, upscaled
@@ -89,6 +90,15 @@ def test_settings_are_kept(x2, demo, source, extension):
     x2.upscale(f"in{source}").save(f"out{extension}")
 
     assert read_metadata(Path(f"out{extension}")) == read_metadata(Path(f"in{source}"))
+
+
+def test_settings_are_read_from_a_result_too_large_for_an_input(cli):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("sdcli", Record({"prompt": "a fox", "steps": 3}).to_json())
+    Image.new("1", (16384, 16384)).save("large.png", pnginfo=texts, compress_level=1)
+
+    assert read_metadata(Path("large.png")).record()[0].settings["steps"] == 3
+    assert "limit of 8192x8192" in " ".join(cli(*UPSCALE, "-i", "large.png").err.split())
 
 
 def test_a_photograph_comes_out_upright_with_its_tags_and_profile(cli, x2):
