@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from sdcli.kernels.cuda.plan import costs as fitted
@@ -47,7 +48,7 @@ class Card:
         reserved = KIB if self.arch >= 80 else 0  # by the driver, for each block
         return (self.shared_bytes + reserved) // (shared_bytes + reserved)
 
-    @property
+    @cached_property
     def costs(self) -> fitted.Costs:
         if self.tuned or self.is_hopper:
             return self.tuned or fitted.HOPPER

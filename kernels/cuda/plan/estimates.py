@@ -12,7 +12,7 @@ THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp
 
 def slowest(*times: float) -> float:
     """A smooth maximum (the 6-norm), for times that overlap, though never perfectly."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
+    return float(sum([time**6 for time in times]) ** (1 / 6))
 
 
 def launch_us(card: Card) -> float:
@@ -65,18 +65,19 @@ def _epilogue(costs: HopperCosts | PortableCosts, problem: Problem, area: int) -
 
 
 def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Choice, waves: int) -> float:
-    tile, steps = choice.tile, ceil_div(choice.steps(problem), choice.splits)
+    tile, all_steps, shortcut_steps = choice.tile, choice.steps(problem), ceil_div(problem.shortcut_channels, 64)
+    steps = ceil_div(all_steps, choice.splits)
     input_rows, extra, first, area = float(tile.rows), 0.0, costs.start, tile.rows * tile.columns
     if tile.haloed:
         halo, chunks = tile.halo_pixels(problem), ceil_div(problem.source.channels, 64)
-        input_rows = halo * (chunks + ceil_div(problem.shortcut_channels, 64)) / choice.steps(problem)
+        input_rows = halo * (chunks + shortcut_steps) / all_steps
         extra = costs.halo_row * input_rows + choice.fuses_norm * costs.normalized_row * halo / problem.taps
         first += choice.fuses_norm * costs.first_halo_row * halo
     elif choice.method == "implicit":
         extra = costs.gathered_row * tile.rows
 
     # A Winograd step is worth two plain ones, and reads four tiles of weights.
-    winograd = tile.is_winograd * (1 - ceil_div(problem.shortcut_channels, 64) / choice.steps(problem))
+    winograd = tile.is_winograd * (1 - shortcut_steps / all_steps)
     products, tiles = 1 + winograd, 1 + 3 * winograd
     loaded, read = input_rows + tiles * tile.columns, products * tile.rows / 64 * (64 + tile.columns)
     multiplying = 128 * area * products / min(card.flop_per_clock, costs.rate)

@@ -1,8 +1,8 @@
 """What a plan is made of. Addresses stay symbolic until the plan is loaded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from sdcli.kernels.backend import Layer
 from sdcli.kernels.graph import Shape, Tensor
@@ -13,7 +13,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
+    return -(-a // b) * b
 
 
 class Block(Protocol):
@@ -33,7 +33,7 @@ class Address(NamedTuple):
     offset: int = 0
 
     def plus(self, nbytes: int) -> Self:
-        return self._replace(offset=self.offset + nbytes)
+        return type(self)(self.block, self.offset + nbytes)
 
 
 class View(NamedTuple):
@@ -72,17 +72,17 @@ class View(NamedTuple):
         return self.height == 1 or self.row_stride == self.width * self.pixel_stride
 
     def flattened(self) -> Self:
-        pixels = self.height * self.width
-        return self._replace(row_stride=0, height=1, width=pixels)
+        data, image_stride, _, pixel_stride, batch, height, width, channels = self
+        return type(self)(data, image_stride, 0, pixel_stride, batch, 1, height * width, channels)
 
     def part(self, start: tuple[int, ...], shape: Shape, step: tuple[int, ...] = (1, 1, 1), itemsize: int = 2) -> Self:
-        strides = (self.image_stride, self.row_stride, self.pixel_stride, 1)
-        offset = itemsize * sum(index * stride for index, stride in zip(start, strides, strict=True))
-        image, row, pixel = (stride * by for stride, by in zip(strides[:3], step, strict=False))
-        return type(self)(self.data.plus(offset), image, row, pixel, *shape)
+        data, image, row, pixel = self[:4]
+        n, y, x, channel = start
+        data = data.plus(itemsize * (n * image + y * row + x * pixel + channel))
+        return type(self)(data, image * step[0], row * step[1], pixel * step[2], *shape)
 
     def rows(self, first: int, count: int) -> Self:
-        return self.part((0, first, 0, 0), self.shape._replace(height=count))
+        return self if count == self.height else self.part((0, first, 0, 0), self.shape._replace(height=count))
 
     def broadcast(self, shape: Shape) -> Self:
         kept = [stride if size > 1 else 0 for stride, size in zip(self[1:4], self[4:7], strict=True)]
@@ -109,8 +109,8 @@ class TensorMap(NamedTuple):
     @classmethod
     def of(cls, data: Address, axes: list[tuple[int, int]], box: tuple[int, int, int, int], step: int = 1) -> Self:
         """`axes` are (size, stride in elements). A broadcast axis keeps only its first index."""
-        channels, a, b, c = (size if stride else 1 for size, stride in axes)
-        x, y, z = (2 * stride or 16 for _, stride in axes[1:])
+        channels, a, b, c = [size if stride else 1 for size, stride in axes]
+        x, y, z = [2 * stride or 16 for _, stride in axes[1:]]
         return cls(data, (channels, a, b, c), (x, y, z), box, (1, step, step, 1))
 
 
@@ -158,18 +158,19 @@ class Launch:
             for first in range(0, items, size)
         ]  # fmt: skip
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> list[Block]:
         """All that it reads or writes."""
-        yield from (transfer.target for transfer in self.starts)
-        pending = list(self.fields.values())
+        found: list[Block] = [transfer.target for transfer in self.starts]
+        pending: list[Any] = [value for value in self.fields.values() if type(value) is not int]
         while pending:
-            value = pending.pop()
-            if isinstance(value, Address):
-                yield value.block
-            elif isinstance(value, View | Moments | TensorMap):
-                yield value.data.block
-            elif isinstance(value, list | dict):
-                pending += value.values() if isinstance(value, dict) else value
+            kind = type(value := pending.pop())
+            if kind is Address:
+                found.append(value.block)
+            elif kind in (View, Moments, TensorMap):
+                found.append(value.data.block)
+            elif kind in (list, dict):
+                pending += value.values() if kind is dict else value
+        return found
 
 
 Offsets = Mapping[Block, int]

@@ -1,12 +1,14 @@
 """Launches of the matrix kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from math import isqrt
+from typing import Any
 
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, View, ceil_div
-from sdcli.kernels.cuda.plan.tiling import Choice, Problem
+from sdcli.kernels.cuda.plan.tiling import Cells, Choice, Problem
 
 JOIN_COLUMNS = 32
 THIN_BLOCKS = 8  # resident on a multiprocessor
@@ -26,31 +28,14 @@ def multiply(
     partials: Address | None,
 ) -> list[Launch]:
     """The product over one band, and the join of its splits. `fields` has the weights, padding and epilogue."""
-    tile, cells = choice.tile, choice.cells(out.height, out.width)
-    window, stride = ((1, 1), 1) if choice.band else (problem.window, problem.stride)
-    sources, taps = [*windowed, *shortcuts], window[0] * window[1]
-    first_chunks = [0, *accumulate(ceil_div(source.channels, 64) for source in sources)]
-    window_chunks = first_chunks[len(windowed)]
-    steps = window_chunks * (taps - 1) + first_chunks[-1]
-
-    patches = out.batch * cells.patches
-    row_tiles = ceil_div(64 * patches, tile.rows)
-    column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
-    items = row_tiles * column_tiles * choice.splits
-
-    fields = fields | dict(
-        sources=sources, first_chunk=first_chunks[:-1] + [2**30] * (4 - len(sources)), columns=problem.columns,
-        taps=taps, window_height=window[0], window_width=window[1], stride=stride, window_chunks=window_chunks,
-        steps=steps, phase_bits=problem.phases.bit_length() - 1,
-        cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
-        cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
-        patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
-        items=items, tiles=row_tiles * column_tiles, **_read_by_threads(addends),
-        splits=choice.splits, partials=partials, patches=patches, out=out,
-        split_steps=ceil_div(steps, choice.splits), **_tile_order(card, problem, choice, row_tiles, column_tiles),
-    )  # fmt: skip
+    tile, cells, sources = choice.tile, choice.cells(out.height, out.width), [*windowed, *shortcuts]
+    channels = tuple([source.channels for source in sources])
+    walk = _walk(card, problem, choice, channels, len(windowed), out.batch, cells)
+    stride, patches, items = walk["stride"], walk["patches"], walk["items"]
+    fields = {**fields, **walk, **_read_by_threads(addends), "sources": sources, "partials": partials, "out": out}
 
     if tile.kernel == "thin":
+        column_tiles = ceil_div(problem.columns, tile.columns)
         shared_bytes = 512 + tile.columns * (24 + 128 * choice.steps(problem))
         blocks = (min(patches, ceil_div(THIN_BLOCKS * card.multiprocessors, column_tiles)), column_tiles)
         return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
@@ -74,6 +59,33 @@ def multiply(
         join_fields = {name: value for name, value in fields.items() if name not in unread}
         launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
     return launches
+
+
+@lru_cache(1024)
+def _walk(
+    card: Card, problem: Problem, choice: Choice, channels: tuple[int, ...], windowed: int, batch: int, cells: Cells
+) -> Mapping[str, Any]:
+    """The fields that say how a kernel goes through its tiles and steps. So many of the sources are `windowed`."""
+    tile = choice.tile
+    window, stride = ((1, 1), 1) if choice.band else (problem.window, problem.stride)
+    taps, first_chunks = window[0] * window[1], [0, *accumulate(ceil_div(count, 64) for count in channels)]
+    window_chunks = first_chunks[windowed]
+    steps = window_chunks * (taps - 1) + first_chunks[-1]
+
+    patches = batch * cells.patches
+    row_tiles = ceil_div(64 * patches, tile.rows)
+    column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
+    return dict(
+        first_chunk=(*first_chunks[:-1], *[2**30] * (4 - len(channels))), columns=problem.columns,
+        taps=taps, window_height=window[0], window_width=window[1], stride=stride, window_chunks=window_chunks,
+        steps=steps, phase_bits=problem.phases.bit_length() - 1,
+        cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
+        cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
+        patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
+        items=row_tiles * column_tiles * choice.splits, tiles=row_tiles * column_tiles, patches=patches,
+        splits=choice.splits, split_steps=ceil_div(steps, choice.splits),
+        **_tile_order(card, problem, choice, row_tiles, column_tiles),
+    )  # fmt: skip
 
 
 def _read_by_threads(addends: Sequence[Addend]) -> dict[str, object]:
@@ -118,5 +130,6 @@ def _axes(x: View) -> list[tuple[int, int]]:
     return [(x.channels, 1), (x.width, x.pixel_stride), (x.height, x.row_stride), (x.batch, x.image_stride)]
 
 
+@lru_cache(1024, typed=True)
 def _kernel(name: str, *parameters: int | str) -> Kernel:
     return Kernel.of(f"{name}.cu", name, "Product", *parameters)

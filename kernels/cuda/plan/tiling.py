@@ -1,8 +1,9 @@
 """The shape of a product, and the ways to cut it up. See product.cuh for the terms."""
 
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Literal, NamedTuple, Self
+from functools import cache, cached_property, lru_cache
+from math import prod
+from typing import Literal, NamedTuple
 
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
@@ -28,47 +29,50 @@ class Problem:
     gated: bool
     has_residual: bool
 
-    @classmethod
-    def of(cls, node: Product, out: Tensor) -> Self:
-        source = node.sources[0].shape._replace(channels=node.conv.weight.shape[1])
-        shape = out.shape._replace(channels=out.channels * (2 if node.gated else 1))
+    @staticmethod
+    def of(node: Product, out: Tensor) -> "Problem":
+        is_linear, (batch, height, width, channels) = node.is_linear, out.shape
+        source = Shape(*node.sources[0].shape[:3], node.conv.weight.shape[1])
         if node.upsamples_2x:
-            shape = source._replace(channels=shape.channels)
-        if node.is_linear:
-            shape = shape._replace(height=1, width=shape.pixels)
-        return cls(
+            batch, height, width, _ = source
+        if is_linear:
+            height, width = 1, height * width
+        return _shared_problem(
             source,
-            shape,
+            Shape(batch, height, width, channels * (2 if node.gated else 1)),
             (2, 2) if node.upsamples_2x else (1, 3) if node.stacks_rows else node.conv.window,
             node.conv.stride,
             4 if node.upsamples_2x else 1,
-            sum(tensor.channels for tensor in node.shortcut_sources),
-            node.is_linear,
+            sum([tensor.channels for tensor in node.shortcut_sources]),
+            is_linear,
             node.group_norm is not None,
             node.gated,
             any(addend.shape.pixels > 1 for addend in node.addends),
         )
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return self.window[0] * self.window[1]
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return round_up(self.out.channels, 32)
 
-    @property
+    @cached_property
     def unfolded_depth(self) -> int:
         return min(round_up(self.source.channels, 8), 64)
 
-    @property
+    @cached_property
     def unfolded_channels(self) -> int:
         return round_up(self.source.channels, self.unfolded_depth) * self.taps
 
-    @property
+    @cached_property
     def flop(self) -> int:
         depth = self.source.channels * self.taps + self.shortcut_channels
         return 2 * self.phases * self.out.rows * self.out.channels * depth
+
+
+_shared_problem = lru_cache(4096)(Problem)  # a network repeats a few of them many times
 
 
 class Pipeline(NamedTuple):
@@ -140,20 +144,18 @@ class Cells(NamedTuple):
     height: int
     across: int
     down: int
+    patches: int  # of 64 pixels
 
     @property
     def patches_each(self) -> int:
         return self.width * self.height // 64
 
-    @property
-    def patches(self) -> int:
-        return self.across * self.down * self.patches_each
-
 
 @cache
 def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
     shapes = [HALOED_CELLS[haloed_rows]] if haloed_rows else [(w, 64 // w) for w in (64, 16, 8, 4)]
-    return min((Cells(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes), key=lambda c: c.patches)
+    grids = [(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes]
+    return min((Cells(*grid, prod(grid) // 64) for grid in grids), key=lambda cells: cells.patches)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,20 +48,34 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 def encode(launch: Launch, resolve: Resolve, encode_map: EncodeMap) -> bytes:
     kind = layout(launch.kernel.argument)
-    filled = _member(kind, launch.fields, resolve, encode_map)
+    filled = _struct(kind, launch.fields, resolve, encode_map)
     return bytes(filled) + bytes(-ctypes.sizeof(kind) % 64)  # a struct with tensor maps is padded to their alignment
 
 
+def _struct(kind: Any, fields: dict[str, Any], resolve: Resolve, encode_map: EncodeMap) -> Any:
+    filled, types, divisor_kind = kind(), kind.types, layout("Divisor")
+    for name, value in fields.items():
+        if isinstance(value, int):  # most are, so they take no further call
+            setattr(filled, name, _divisor_struct(value) if types[name] is divisor_kind else value)
+        elif value is not None:
+            setattr(filled, name, _member(types[name], value, resolve, encode_map))
+    return filled
+
+
 def _member(kind: Any, value: Any, resolve: Resolve, encode_map: EncodeMap) -> Any:
-    if isinstance(value, int | float):
-        return divisor(int(value)) if kind is layout("Divisor") else value
-    if isinstance(value, Address):
+    if type(value) is Address:
         return resolve(value)
-    if isinstance(value, TensorMap):
+    if type(value) is list:
+        return tuple([_member(kind._type_, item, resolve, encode_map) for item in value])
+    if type(value) is TensorMap:
         return kind.from_buffer_copy(encode_map(value, resolve(value.data)))
+    if isinstance(value, tuple):  # only its first member may be an address
+        return (resolve(value[0]), *value[1:]) if value and type(value[0]) is Address else tuple(value)
     if isinstance(value, dict):
-        given = ((name, member) for name, member in value.items() if member is not None)
-        return kind(**{name: _member(kind.types[name], member, resolve, encode_map) for name, member in given})
-    if isinstance(value, list):
-        return tuple(_member(kind._type_, item, resolve, encode_map) for item in value)
-    return tuple(resolve(item) if isinstance(item, Address) else item for item in value)
+        return _struct(kind, value, resolve, encode_map)
+    return _divisor_struct(value) if kind is layout("Divisor") else value
+
+
+@lru_cache(4096)
+def _divisor_struct(value: int) -> Any:
+    return layout("Divisor")(*divisor(value))
