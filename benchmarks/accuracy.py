@@ -1,6 +1,7 @@
 """PSNR of sdcli's pictures against diffusers in fp32, on the demo model or on a full-size file of seeded weights.
 
     python -m benchmarks.accuracy sd1 --steps 4 --run="--conv-method im2col" --run="--arch sm_75"
+    python -m benchmarks.accuracy sdxl --control full promax plus
 
 Needs torch, diffusers and transformers, and no network. diffusers runs on the GPU if torch has one, with TF32 off.
 """
@@ -12,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +26,7 @@ import transformers
 from diffusers import AutoencoderKL, StableDiffusionPipeline, StableDiffusionXLPipeline, UNet2DConditionModel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
+from benchmarks import control_cases
 from benchmarks.common import difference, psnr
 from benchmarks.peer import UNETS, VAE
 from sdcli.kernels.weights import Stored
@@ -53,7 +56,22 @@ def seeded(build: Callable[[], Any]) -> Any:
             spread = 0.3 if "embeddings." in name else prod(parameter.shape[1:]) ** -0.5
             parameter.normal_(0, spread / 2 if name == "decoder.conv_out.weight" else spread)
         parameter.copy_(parameter.half())
+    if DEVICE == "cpu":
+        for layer in module.modules():
+            keep_in_halves(layer)
     return module.eval()
+
+
+def keep_in_halves(layer: Any) -> None:
+    """Between its calls, which loses nothing. SDXL with a ControlNet would take 19 GB."""
+
+    def convert(dtype: torch.dtype) -> None:
+        layer.weight.data = layer.weight.data.to(dtype)
+
+    if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d) and layer.weight.numel() > 2**20:
+        convert(torch.half)
+        layer.register_forward_pre_hook(lambda *_: convert(torch.float))
+        layer.register_forward_hook(lambda *_: convert(torch.half))
 
 
 def seeded_clip(kind: Any, width: int, layers: int, activation: str) -> Any:
@@ -113,6 +131,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--sampler", choices=["euler", "euler_a", "dpm++2m"], default="euler")
     parser.add_argument("--prediction", choices=["eps", "v"], help="default: v for sd2, otherwise eps")
+    parser.add_argument("--control", nargs="+", default=[None], metavar="CASE", help=f"of {control_cases.CASES}")
     parser.add_argument("--vae", help="another VAE, as a diffusers folder or a hub id")
     parser.add_argument("--jobs", type=int, default=1, help="sdcli runs at a time")
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs sdcli")
@@ -141,17 +160,23 @@ def main(arguments: argparse.Namespace, scratch: Path) -> int:
         pipeline.vae = AutoencoderKL.from_pretrained(arguments.vae).to(DEVICE, torch.float32)
 
     runs = {}
-    for size in arguments.size or ["{0}x{0}".format(SIZES[arguments.model])]:
+    for control, size in product(arguments.control, arguments.size or ["{0}x{0}".format(SIZES[arguments.model])]):
         width, height = map(int, size.split("x"))
         request = REQUEST | {"width": width, "height": height, "steps": arguments.steps, "sampler": arguments.sampler}
-        picture = oracle.draw(pipeline, **request, prediction="v_prediction" if prediction == "v" else "epsilon")
-        picture.save(reference := folder / f"{arguments.model}-{size}-diffusers.png", compress_level=1)
+        name, case = "-".join(filter(None, [arguments.model, control, size])), control_cases.Case(pipeline, {}, [])
+        if control:
+            sizes = (width, height), arguments.steps
+            case = control_cases.build(control, arguments.model, pipeline, *sizes, seeded, scratch / name)
+        kind = "v_prediction" if prediction == "v" else "epsilon"
+        picture = oracle.draw(case.pipeline, **request, **case.request, prediction=kind)
+        picture.save(reference := folder / f"{name}-diffusers.png", compress_level=1)
         request |= {"model": model, "prediction": prediction, "rng": "cpu", "vae": arguments.vae}
-        command = [arguments.python, "-m", "sdcli", "txt2img"]
+        command = [arguments.python, "-m", "sdcli", "txt2img", *case.options]
         command += [f"--{key.replace('_', '-')}={value}" for key, value in request.items() if value is not None]
         for index, options in enumerate(arguments.run or [""]):
-            path = folder / f"{arguments.model}-{size}-{index}.png"
-            runs[f"{arguments.model} {size} {options}"] = command + shlex.split(options), path, reference
+            path = folder / f"{name}-{index}.png"
+            runs[f"{name} {options}"] = command + shlex.split(options), path, reference
+        del case
     del pipeline
     torch.cuda.empty_cache()
 

@@ -2,6 +2,7 @@
 
     python -m benchmarks.compare                                  # the four headline rows
     python -m benchmarks.compare sd1:512x768 vae:512x768 --peers eager --archs native
+    python -m benchmarks.compare sd1+control:512x512 sdxl+control:1024x1024 --archs native
     python -m benchmarks.compare --load times.json --chart docs/speed.svg
 
 Everything warms up at once, since compiling is work for the CPU. Then each is timed alone, on a quiet card.
@@ -24,7 +25,9 @@ from benchmarks import report
 from benchmarks.common import ROOT, sdcli
 
 STEPS = 20
+HINT = ROOT / "docs" / "pictures" / "cat.webp"
 TITLES = {"sd1": "SD 1.5 step", "sdxl": "SDXL step", "vae": "VAE decode"}
+TITLES |= {f"{model}+control": f"{TITLES[model]} with a ControlNet" for model in ("sd1", "sdxl")}
 HEADLINE = ("sd1:512x512", "sdxl:1024x1024", "vae:512x512", "vae:1024x1024")
 
 
@@ -38,7 +41,7 @@ class Work(NamedTuple):
 
 
 def parse_work(text: str) -> Work:
-    if not (match := re.fullmatch(rf"({'|'.join(TITLES)}):([0-9]+)x([0-9]+)", text)):
+    if not (match := re.fullmatch(rf"({'|'.join(map(re.escape, TITLES))}):([0-9]+)x([0-9]+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not like {', '.join(HEADLINE)}")
     return Work(*match.groups())
 
@@ -50,7 +53,9 @@ def time_sdcli(work: Work, arch: str, device: str, steps: int = STEPS) -> tuple[
         result = sdcli("bench", "vae", "-m", "seeded:sd1", "--conv-method", "auto", *options)
         return result["rows"][0]["ms"], result["device"]
     with TemporaryDirectory() as folder:
-        request = ["-m", f"seeded:{work.network}", "-p", "a lighthouse", "-s", 0, "--steps", steps, "-o", folder]
+        family, _, addon = work.network.partition("+")
+        request = ["-m", f"seeded:{family}", "-p", "a lighthouse", "-s", 0, "--steps", steps, "-o", folder]
+        request += ["--control-net", f"seeded:{family}", "--control-image", HINT] if addon else []
         result = sdcli("txt2img", *request, *options)
     return 1000 * result["timings"]["sampling_s"] / steps, result["device"]
 

@@ -2,6 +2,7 @@
 
 It warms up, says so in a line, waits for a line in return, and then prints its times as JSON.
 Weights are random, fp16 and channels-last, with fused QKV. A UNet step is a batch of two, as in guidance.
+With `+control`, it includes a full ControlNet as the pipeline calls it, with its hint's network.
 """
 
 import json
@@ -10,6 +11,7 @@ import sys
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -39,6 +41,10 @@ VAE = {
 Call = Callable[[], object]
 
 
+def control_config(family: str) -> dict[str, Any]:
+    return {key: value for key, value in UNETS[family].items() if key != "up_block_types"}
+
+
 def noise(device: str, *shape: int) -> torch.Tensor:
     return torch.randn(*shape, device=device, dtype=torch.half if device == "cuda" else torch.float)
 
@@ -63,21 +69,36 @@ def as_cuda_graph(call: Call, repeats: int = 1) -> Call:
 
 
 def build(network: str, width: int, height: int, device: str) -> Call:
-    from diffusers import AutoencoderKL, UNet2DConditionModel
+    from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 
+    def prepared(model: Any) -> Any:
+        model = model.half() if device == "cuda" else model
+        return model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+
+    network, _, addon = network.partition("+")
     latent = noise(device, 1 if network == "vae" else 2, 4, height // 8, width // 8)
     latent = latent.contiguous(memory_format=torch.channels_last)
     with torch.device(device):
         model = AutoencoderKL(**VAE) if network == "vae" else UNet2DConditionModel(**UNETS[network])
-    model = model.half() if device == "cuda" else model
-    model = model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        control = prepared(ControlNetModel(**control_config(network))) if addon else None
+    model = prepared(model)
     model.fuse_qkv_projections()
     if network == "vae":
         return lambda: model.decoder(model.post_quant_conv(latent))
     timesteps = torch.tensor([500.0, 500.0], device=device)
     context = noise(device, 2, 77, model.config.cross_attention_dim)
     added = {"text_embeds": noise(device, 2, 1280), "time_ids": noise(device, 2, 6)} if network == "sdxl" else None
-    return lambda: model(latent, timesteps, context, added_cond_kwargs=added, return_dict=False)[0]
+    shared = {"added_cond_kwargs": added, "return_dict": False}
+    if control is None:
+        return lambda: model(latent, timesteps, context, **shared)[0]
+    hint = noise(device, 2, 3, height, width).contiguous(memory_format=torch.channels_last)
+
+    def controlled() -> object:
+        skips, middle = control(latent, timesteps, context, hint, **shared)
+        residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
+        return model(latent, timesteps, context, **residuals, **shared)[0]
+
+    return controlled
 
 
 def main(network: str, width: str, height: str, mode: str, device: str) -> None:

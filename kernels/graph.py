@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from math import prod
+from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from sdcli.kernels.weights import Stored, Weight
@@ -39,6 +39,7 @@ class Padding(NamedTuple):
 
 
 Function = Literal["silu", "gelu", "quick_gelu"]
+MAX_EXTRA_KEYS = 16
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,18 @@ class Add:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """The first input times the second, which is one number for each image, or one for all."""
+
+
+@dataclass(frozen=True)
 class Concat:
     """Along the channels."""
+
+
+@dataclass(frozen=True)
+class Append:
+    """Joins two sequences, along their tokens."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +144,7 @@ class Attention:
     heads: int
     causal: bool
     gain: float = 1.0  # on the scores
+    extra_keys: int = 0  # so many of the last have a softmax of their own, whose result is added
 
 
 @dataclass(frozen=True)
@@ -146,8 +158,8 @@ class Sinusoid:
 
 
 Op = (
-    Input | Conv | GroupNorm | LayerNorm | Activation | LeakyRelu | Geglu | Add | Concat | Slice | Resample | Shuffle
-    | Attention | Sinusoid
+    Input | Conv | GroupNorm | LayerNorm | Activation | LeakyRelu | Geglu | Add | Scale | Concat | Append | Slice
+    | Resample | Shuffle | Attention | Sinusoid
 )  # fmt: skip
 
 _serials = count()
@@ -286,6 +298,19 @@ def geglu(x: Tensor) -> Tensor:
     return Tensor(Geglu(), (x,), x.shape._replace(channels=x.channels // 2))
 
 
+def scale(x: Tensor, factor: Tensor) -> Tensor:
+    _require(factor.shape in ((1, 1, 1, 1), (x.shape.batch, 1, 1, 1)), f"cannot scale {x.shape} by {factor.shape}")
+    return Tensor(Scale(), (x, factor), x.shape)
+
+
+def append(first: Tensor, second: Tensor) -> Tensor:
+    width = first.shape.width + second.shape.width
+    _require(
+        second.shape._replace(width=first.shape.width) == first.shape, f"cannot join {first.shape} and {second.shape}"
+    )
+    return Tensor(Append(), (first, second), first.shape._replace(width=width))
+
+
 def concat(first: Tensor, second: Tensor) -> Tensor:
     _require(first.shape[:3] == second.shape[:3], f"cannot join {first.shape} and {second.shape}")
     return Tensor(Concat(), (first, second), first.shape._replace(channels=first.channels + second.channels))
@@ -329,12 +354,24 @@ def attention(
     causal: bool = False,
     gain: float = 1.0,
     key_counts: Tensor | None = None,
+    extra_keys: int = 0,
 ) -> Tensor:
     """softmax(gain q k^T / sqrt(head size)) v. `key_counts` is a [batch, 1, 1, 1] placeholder, or a view of one."""
     fits = k.shape == v.shape and (k.shape.batch, k.channels) == (q.shape.batch, q.channels)
     _require(fits and q.channels % (8 * heads) == 0, f"cannot attend from {q.shape} to {k.shape} in {heads} heads")
     _require(q.channels <= 160 * heads or q.channels % (32 * heads) == 0, "a head above 160 is a multiple of 32")
-    return Tensor(Attention(heads, causal, gain), (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
+    if extra_keys:
+        is_plain = q.channels <= 160 * heads and not causal
+        _require(
+            is_plain and extra_keys <= min(MAX_EXTRA_KEYS, k.shape.pixels - 1), f"cannot set {extra_keys} keys apart"
+        )
+    op = Attention(heads, causal, gain, extra_keys)
+    return Tensor(op, (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
+
+
+def mean(x: Tensor) -> Tensor:
+    """Over each image's pixels: attention that weighs them all alike. A gain of 0 would undo the kernels' masks."""
+    return attention(x[:, :1, :1], x, x, heads=x.channels // gcd(x.channels, 64), gain=2**-60)
 
 
 def sinusoid(t: Tensor, width: int) -> Tensor:

@@ -10,9 +10,11 @@ from sdcli.kernels.graph import Graph, Tensor, concat, placeholder
 from sdcli.kernels.weights import Floats, Weight
 from sdcli.models.containers.contents import Contents
 from sdcli.models.containers.file import WeightsFile
+from sdcli.models.controlnet import Control
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
 from sdcli.models.identify.architecture import INPAINTING_INPUTS, SIZE_NUMBERS, SIZE_WIDTH, Architecture
+from sdcli.models.ip_adapter import IpAdapter
 from sdcli.models.networks import vae
 from sdcli.models.networks.clip import clip
 from sdcli.models.networks.layers import Scope
@@ -107,6 +109,8 @@ class Model:
         guided: bool = True,
         circular: bool = False,
         sequential_cfg: bool = False,
+        controls: tuple[Control, ...] = (),
+        adapter: IpAdapter | None = None,
     ) -> Graph:
         """From "latent", "timestep" and the step-invariant inputs to "positive" and, if guided, "negative".
 
@@ -115,7 +119,7 @@ class Model:
         """
         shape, names = self.architecture.unet, ("positive", "negative") if guided else ("positive",)
         cells = (1, height // vae.DOWNSCALE, width // vae.DOWNSCALE)
-        x = placeholder("latent", (*cells, LATENT_CHANNELS))
+        x = latent = placeholder("latent", (*cells, LATENT_CHANNELS))
         if self.inpaints:
             x = concat(x, placeholder("inpaint", (*cells, 1 + LATENT_CHANNELS), step_invariant=True))
         timestep = placeholder("timestep", (1, 1, 1, 1))
@@ -127,11 +131,24 @@ class Model:
             placeholder("vector", (len(names), 1, 1, vector_width), step_invariant=True)
             if self.family.text[-1].pooled
             else None,
+            {
+                name: extra
+                for each in (*controls, adapter)
+                if each
+                for name, extra in each.row_inputs(len(names)).items()
+            },
         )
+        residuals = [control.bound(latent, timestep, circular) for control in controls]
         with self.weights.all_of("unet.") as fetch:
 
             def run(prompts: Prompts) -> Tensor:
-                return unet(Scope(fetch, "unet", circular), shape, self.family.heads, x, timestep, prompts, guidance)
+                def control(skips: list[Tensor]) -> list[Tensor]:
+                    for add_to in residuals:
+                        skips = add_to(skips, prompts)
+                    return skips
+
+                w = Scope(adapter.beside(shape, fetch) if adapter else fetch, "unet", circular)
+                return unet(w, shape, self.family.heads, x, timestep, prompts, guidance, control)
 
             if not guided:
                 return Graph({"positive": run(prompts)})

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from math import prod
 
 from sdcli.kernels.weights import Stored
+from sdcli.models.addons import addon_of
 from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.families import Family
 from sdcli.models.identify.architecture import read_unet
 from sdcli.models.identify.checkpoint import Checkpoint
-from sdcli.models.identify.kinds import LORA, PART_TITLES, adapter_kind, trained_family
+from sdcli.models.identify.kinds import LORA, PART_TITLES, adapter_kind, lone_addon_kind, trained_family
 from sdcli.models.identify.upscalers import upscaler_kind
+from sdcli.models.ip_adapter import VisionEncoder
 from sdcli.models.load import assemble, open_source
 from sdcli.models.settings import Settings
 from sdcli.models.upscaler import upscaler_of
@@ -33,10 +35,20 @@ class Summary:
     settings: Settings | None  # of a model that we run
     refusal: str | None  # why `-m` would not take it, for what is no LoRA or embedding
     scale: int | None = None  # of an upscaler that we run
+    variant: str | None = None  # of a ControlNet, an IP-Adapter or a vision encoder
 
 
 def summarize(source: str) -> Summary:
     checkpoint = open_source(source)
+    if kind := lone_addon_kind(checkpoint):
+        parts = {"all": _part(checkpoint.listed.values())}
+        try:
+            addon = addon_of(kind, checkpoint)
+        except ModelError as refusal:
+            return Summary(checkpoint.container, kind, None, parts, None, str(refusal))
+        made_for = None if isinstance(addon, VisionEncoder) else addon.family.name
+        return Summary(checkpoint.container, kind, made_for, parts, None, None, variant=addon.variant)
+
     if kind := adapter_kind(checkpoint):
         parts = {"lora" if kind == LORA else "embedding": _part(checkpoint.listed.values())}
         trained_for = _adapter_family(checkpoint) or trained_family(checkpoint.metadata)

@@ -16,7 +16,7 @@ from sdcli.models.tokenizer import VOCABULARY
 @dataclass(frozen=True, eq=False)
 class Weights:
     named: Mapping[str, Weight]
-    family: Family
+    family: Family | None  # of a model, whose tensors have other names in single files
     origins: Mapping[str, str]  # where each network came from, for messages
 
     def fetch(self, name: str, shape: tuple[int, ...]) -> Weight:
@@ -42,7 +42,9 @@ class Weights:
             raise self._fault(min(unused), f"has layers that sdcli does not run: {len(unused)} tensors, such as {{}}")
 
     def _fault(self, name: str, template: str) -> ModelError:
-        spelled = f"{name} (in single files, {single_file_name(name, self.family, self.named)})"
+        spelled = name.partition(".")[2]
+        if self.family:
+            spelled = f"{name} (in single files, {single_file_name(name, self.family, self.named)})"
         return ModelError(f"{self.origins[network_of(name)]} {template.replace('{}', spelled, 1)}")
 
 

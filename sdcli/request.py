@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from sdcli.errors import RequestError, suggestion
 from sdcli.sampling.names import sampler_named
+from sdcli.settings.control import ControlSettings
 from sdcli.settings.declare import settings_of
 from sdcli.settings.hires import HiresSettings
 from sdcli.settings.noise import NoiseSettings
@@ -18,7 +19,14 @@ from sdcli.settings.upscale import UpscaleSettings
 
 @dataclass(frozen=True, kw_only=True)  # --help lists the groups from the last to the first
 class Request(
-    SpeedSettings, RepaintSettings, UpscaleSettings, HiresSettings, NoiseSettings, SamplingSettings, PromptSettings
+    SpeedSettings,
+    ControlSettings,
+    RepaintSettings,
+    UpscaleSettings,
+    HiresSettings,
+    NoiseSettings,
+    SamplingSettings,
+    PromptSettings,
 ):
     """The fields are the long options of `sdcli txt2img` and `img2img`. None leaves a choice to the model."""
 
@@ -66,6 +74,8 @@ def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = 
         settings.pop("scheduler", None)
     if "hires_sampler" in asked:
         settings.pop("hires_scheduler", None)
+    if asked.get("canny") or "control_preprocess" in asked:
+        settings |= {"canny": False, "control_preprocess": ()}
     if "hires_scale" in asked:
         settings |= {"hires_width": None, "hires_height": None}
     request = Request(**{**settings, **asked})

@@ -192,8 +192,12 @@ def _compute(tensor: Tensor, method: str, inputs: list[Floats], weights: list[Fl
             return operations.geglu(x)
         case graph.Add():
             return operations.add(op.gain, *inputs)
+        case graph.Scale():
+            return x * inputs[1]
         case graph.Concat():
             return np.concatenate(inputs, axis=3)
+        case graph.Append():
+            return np.concatenate(inputs, axis=2)
         case graph.Slice():
             return operations.view(op, tensor.shape, x)
         case graph.Resample():

@@ -114,13 +114,16 @@ def attention(op: Attention, q: Floats, k: Floats, v: Floats, key_counts: Floats
     shape, size = q.shape, q.shape[3] // op.heads
     q, k, v = (x.reshape(len(x), -1, op.heads, size) for x in (q, k, v))
     out = np.empty_like(q)
-    step = queries_at_once(k.shape[1])
+    step, split = queries_at_once(k.shape[1]), k.shape[1] - op.extra_keys
     for image, head in np.ndindex(len(q), op.heads):
-        count = k.shape[1] if key_counts is None else int(key_counts[image].item())
+        count = split if key_counts is None else int(key_counts[image].item())
         keys, values = k[image, :count, head], v[image, :count, head]
         for first in range(0, q.shape[1], step):
             rows = (image, slice(first, first + step), head)
-            out[rows] = _attend(q[rows] * np.float32(op.gain / size**0.5), keys, values, first if op.causal else None)
+            queries = q[rows] * np.float32(op.gain / size**0.5)
+            out[rows] = _attend(queries, keys, values, first if op.causal else None)
+            if op.extra_keys:
+                out[rows] += _attend(queries, k[image, split:, head], v[image, split:, head], None)
     return out.reshape(shape)
 
 

@@ -16,7 +16,7 @@ from sdcli.models.adapters.peft import PeftConfig
 from sdcli.models.containers.contents import Contents
 from sdcli.models.errors import ModelError, UnsupportedModel
 from sdcli.models.families import FAMILIES
-from sdcli.models.identify.kinds import trained_family, unsupported_adapter
+from sdcli.models.identify.kinds import addon_kind, refuse_addon, trained_family, unsupported_adapter
 from sdcli.models.identify.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
 
@@ -101,6 +101,7 @@ def _is_pruned_text_layer(model: Model, key: str) -> bool:
 
 def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str], lora: Lora) -> dict[str, Weight]:
     contents, path = lora.contents, lora.contents.file.path
+    refuse_addon(path, addon_kind(contents.tensors))
     if kind := unsupported_adapter(contents.tensors):
         raise UnsupportedModel(path, kind)
     layers: dict[str, dict[str, Stored]] = defaultdict(dict)

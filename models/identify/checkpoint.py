@@ -55,7 +55,7 @@ def open_checkpoint(source: str, networks: Collection[str] = NETWORKS) -> Checkp
         name = source.rpartition("/")[2] if from_hub else _folder_name(path)
         return _open_folder(source, name, path, networks, prefer_fp16=from_hub)
     contents = open_file(path)
-    tensors, files = _canonical(contents.tensors, source), (contents.file,)
+    tensors, files = canonical_tensors(contents.tensors, source), (contents.file,)
     return Checkpoint(source, path.stem, contents.container, tensors, contents.tensors, files, contents.metadata)
 
 
@@ -83,7 +83,7 @@ def _open_folder(label: str, name: str, folder: Path, networks: Collection[str],
         advice = f"; name a file in it, such as {loose[0]}" if loose else ""
         raise ModelError(f"{label} is not a diffusers folder: it has no {folders.INDEX}{advice}")
 
-    checkpoint = Checkpoint(label, name, "diffusers folder", _canonical(listed, label), listed, tuple(files))
+    checkpoint = Checkpoint(label, name, "diffusers folder", canonical_tensors(listed, label), listed, tuple(files))
     if pipeline:
         paths = {key: path for network in checkpoint.networks for key, path in folders.CONFIGS[network].items()}
         paths["pipeline"] = folders.INDEX
@@ -92,7 +92,7 @@ def _open_folder(label: str, name: str, folder: Path, networks: Collection[str],
     return replace(checkpoint, configs={key: folders.read_config(folder / path) for key, path in paths.items()})
 
 
-def _canonical(listed: Mapping[str, Stored], label: str) -> dict[str, Stored]:
+def canonical_tensors(listed: Mapping[str, Stored], label: str) -> dict[str, Stored]:
     tensors: list[Stored] = []
     for original, name in canonical_names(listed).items():
         source = listed[original]

@@ -10,6 +10,8 @@ from sdcli.models.identify.upscalers import UPSCALER, upscaler_kind
 
 PART_TITLES = {"unet": "UNet", "vae": "VAE", "text": "text encoder", "text2": "second text encoder"}
 LORA, EMBEDDING = "a LoRA", "a textual inversion embedding"
+CONTROL_NET, IP_ADAPTER, VISION = "a ControlNet", "an IP-Adapter", "a CLIP vision encoder"
+ADDON_OPTIONS = {CONTROL_NET: "--control-net", IP_ADAPTER: "--ip-adapter", VISION: "--clip-vision"}
 
 _TAESD = "a TAESD autoencoder"
 _LORA = re.compile(
@@ -19,7 +21,6 @@ _EMBEDDING = re.compile(r"^(?:string_to_param\..*|emb_params|clip_[lg])$", re.MU
 _UNSUPPORTED = {  # words in tensor names
     "a Flux model": ("double_blocks.", "single_transformer_blocks."),
     "an SD3 model": ("joint_blocks.", "pos_embed.proj."),
-    "a ControlNet": ("\ninput_hint_block.", "\ncontrolnet_cond_embedding."),
     _TAESD: ("decoder.layers.3.conv.", "\n3.conv.0.weight"),
     "an EDM model (CosXL)": ("\nedm_vpred.",),
     "an EDM model (Playground 2.5)": ("\nedm_mean",),
@@ -29,9 +30,17 @@ _UNSUPPORTED_ADAPTERS = {  # words in tensor names
     "an IA3 adapter": (".on_input", ".ia3_l"),
     "a GLoRA adapter": (".a1.weight",),
     "a VeRA adapter": (".vera_lambda_",),
+}
+_ADDONS = {  # words in tensor names. The first that matches counts
     "a Control-LoRA": ("\nlora_controlnet",),
     "a ControlNet-LLLite": ("\nlllite_unet_",),
-    "an IP-Adapter": (".to_k_ip.",),
+    "a ControlNet difference file": ("\ndifference\n",),
+    "a ControlNet for Flux or SD3": ("\ncontrolnet_blocks.",),
+    "a T2I-Adapter": ("\nbody.0.block1.weight", "\nbody.0.in_conv.weight", "\nadapter.body."),
+    "a FaceID or Full Face IP-Adapter": ("\nimage_proj.proj.0.weight", "\nimage_proj.perceiver_resampler."),
+    CONTROL_NET: ("input_hint_block.", "\ncontrolnet_cond_embedding."),
+    IP_ADAPTER: (".to_k_ip.",),
+    VISION: ("\nvision_model.encoder.", "\nvisual.transformer."),
 }
 _UNSUPPORTED_LORAS = {
     "a LoRA for Flux": ("double_blocks", "single_blocks", "single_transformer_blocks"),
@@ -63,7 +72,7 @@ _ASSUMED: dict[str, dict[str, Any]] = {
 def adapter_kind(checkpoint: Checkpoint) -> str | None:
     if "unet.conv_in.weight" in checkpoint.tensors:  # merged checkpoints may keep an adapter's tensors as junk
         return None
-    if unsupported_adapter(checkpoint.listed):
+    if unsupported_adapter(checkpoint.listed) or addon_kind(checkpoint.listed):
         return None
     names = "\n".join(checkpoint.listed)
     if _LORA.search(names):
@@ -79,6 +88,24 @@ def unsupported_adapter(tensor_names: Iterable[str]) -> str | None:
     return next((kind for kind, words in kinds.items() if any(word in names for word in words)), None)
 
 
+def addon_kind(tensor_names: Iterable[str]) -> str | None:
+    """The kind of a network that controls a picture's composition. Those in ADDON_OPTIONS are the ones that we run."""
+    names = "\n".join(["", *tensor_names, ""])
+    return next((kind for kind, words in _ADDONS.items() if any(word in names for word in words)), None)
+
+
+def lone_addon_kind(checkpoint: Checkpoint) -> str | None:
+    """Some models come with such a network beside them, and are models still."""
+    return None if "unet.conv_out.weight" in checkpoint.tensors else addon_kind(checkpoint.listed)
+
+
+def refuse_addon(label: object, kind: str | None) -> None:
+    if kind in ADDON_OPTIONS:
+        raise ModelError(f"{label} is {kind}: give it to {ADDON_OPTIONS[kind]}")
+    if kind:
+        raise UnsupportedModel(label, kind)
+
+
 def trained_family(metadata: Mapping[str, str]) -> str | None:
     """As kohya's trainer records it in a LoRA."""
     return _TRAINED_FOR.get(metadata.get("ss_base_model_version", "").removesuffix("_v"))
@@ -88,8 +115,6 @@ def _unsupported_kind(checkpoint: Checkpoint) -> str | None:
     names = "\n" + "\n".join(checkpoint.listed)
     if "unet.conv_in.weight" not in checkpoint.tensors and (adapter := unsupported_adapter(checkpoint.listed)):
         return adapter
-    if "control_model." in names and "unet" not in checkpoint.networks:
-        return "a ControlNet"
     kinds = []
     for config, starts in _UNSUPPORTED_CLASSES.items():
         class_name = str(checkpoint.configs.get(config, {}).get("_class_name"))
@@ -101,6 +126,7 @@ def _unsupported_kind(checkpoint: Checkpoint) -> str | None:
 def require(checkpoint: Checkpoint, network: str) -> None:
     """Raise unless the checkpoint holds that network, in a form that we run."""
     label, title = checkpoint.label, PART_TITLES[network]
+    refuse_addon(label, lone_addon_kind(checkpoint))
     if kind := adapter_kind(checkpoint):
         use = "<lora:NAME> in the prompt, with --lora-model-dir" if kind == LORA else "its name, with --embd-dir"
         raise ModelError(f"{label} is {kind}, and has no {title} of its own: use it through {use}")
@@ -120,6 +146,10 @@ def require(checkpoint: Checkpoint, network: str) -> None:
         raise ModelError(f"{label} has no {title}, only {holds}{_advice(present, network)}")
     for config in (network, "scheduler") if network == "unet" else (network,):
         require_config(checkpoint, config, _ASSUMED.get(config, {}))
+
+
+def require_unet_config(checkpoint: Checkpoint) -> None:
+    require_config(checkpoint, "unet", _ASSUMED["unet"])
 
 
 def require_config(checkpoint: Checkpoint, config: str, assumed: Mapping[str, Any]) -> None:

@@ -4,15 +4,17 @@ The latent has batch 1 and the conditioning has a row for each half of guidance.
 conditioning first enters, so tensors are repeated only where they meet one that depends on it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from sdcli.kernels.graph import Tensor, attention, concat, geglu, repeat, silu, sinusoid, upsample
+from sdcli.kernels.graph import Tensor, append, attention, concat, geglu, repeat, silu, sinusoid, upsample
 from sdcli.models.networks.layers import Scope, conv, conv1x1, group_norm, layer_norm, linear
 
 LATENT_CHANNELS = 4
 
 Depths = tuple[tuple[int, ...], ...]  # for each level, the transformer blocks that follow each of its ResBlocks
+IMAGE_KEYS, IMAGE_VALUES = "image_keys", "image_values"  # among the prompts' extras: an IP-Adapter's tokens
+EMPTY = -1  # the depth of a transformer that has its norm and projections, and no block
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,12 @@ class Prompts:
     context: Tensor  # [n, 1, tokens, c]
     key_counts: Tensor  # [n, 1, 1, 1]: the tokens of each row that are not padding
     vector: Tensor | None  # [n, 1, 1, c]
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # those of ControlNets and an IP-Adapter
 
     def row(self, index: int) -> "Prompts":
         rows = slice(index, index + 1)
-        return Prompts(self.context[rows], self.key_counts[rows], self.vector[rows] if self.vector else None)
+        extras = {name: extra[rows] for name, extra in self.extras.items()}
+        return Prompts(self.context[rows], self.key_counts[rows], self.vector[rows] if self.vector else None, extras)
 
 
 def unet(
@@ -48,47 +52,61 @@ def unet(
     timestep: Tensor,
     prompts: Prompts,
     guidance: Tensor | None,
+    control: Callable[[list[Tensor]], list[Tensor]] = list,
 ) -> Tensor:
-    time = silu(time_embedding(w, shape.channels[0], timestep, prompts.vector, guidance))
-
-    def block(level: Scope, index: int, x: Tensor, channels: int, depth: int) -> Tensor:
-        x = res_block(level / f"resnets.{index}", x, time, channels)
-        return transformer(level / f"attentions.{index}", x, prompts, depth, heads(channels)) if depth else x
-
-    x = conv(w / "conv_in", x, shape.channels[0])
-    skips = [x]
-    for number, (channels, depths) in enumerate(zip(shape.channels, shape.down, strict=True)):
-        level = w / f"down_blocks.{number}"
-        for index, depth in enumerate(depths):
-            x = block(level, index, x, channels, depth)
-            skips.append(x)
-        if number < len(shape.down) - 1:
-            x = conv(level / "downsamplers.0.conv", x, channels, stride=2)
-            skips.append(x)
-
-    for index, depth in enumerate(shape.middle):
-        x = block(w / "mid_block", index, x, x.channels, depth)
+    """`control` may change the skips and the middle's output."""
+    blocks = Blocks(heads, silu(time_embedding(w, shape.channels[0], timestep, prompts.vector, guidance)), prompts)
+    *skips, x = control([*down_path(w, shape, blocks, conv(w / "conv_in", x, shape.channels[0]))])
 
     for number, (channels, depths) in enumerate(zip(reversed(shape.channels), shape.up, strict=True)):
         level = w / f"up_blocks.{number}"
         for index, depth in enumerate(depths):
-            x = block(level, index, concat(x, repeat(skips.pop(), x.shape.batch)), channels, depth)
+            x = blocks(level, index, concat(x, repeat(skips.pop(), x.shape.batch)), channels, depth)
         if skips:
             x = conv(level / "upsamplers.0.conv", upsample(x, skips[-1].shape.height, skips[-1].shape.width), channels)
 
     return conv(w / "conv_out", silu(group_norm(w / "conv_norm_out", x)), LATENT_CHANNELS)
 
 
-def time_embedding(w: Scope, width: int, timestep: Tensor, vector: Tensor | None, guidance: Tensor | None) -> Tensor:
-    def mlp(w: Scope, x: Tensor) -> Tensor:
-        return linear(w / "linear_2", silu(linear(w / "linear_1", x, 4 * width)), 4 * width)
+@dataclass(frozen=True)
+class Blocks:
+    """What all blocks of a network share. A block is a ResBlock and, unless its depth is 0, a transformer."""
 
+    heads: Callable[[int], int]
+    time: Tensor
+    prompts: Prompts
+
+    def __call__(self, level: Scope, index: int, x: Tensor, channels: int, depth: int) -> Tensor:
+        x = res_block(level / f"resnets.{index}", x, self.time, channels)
+        return transformer(level / f"attentions.{index}", x, self.prompts, depth, self.heads(channels)) if depth else x
+
+
+def down_path(w: Scope, shape: UnetShape, blocks: Blocks, x: Tensor) -> Iterator[Tensor]:
+    """From the first convolution's output: each skip, then the middle's output."""
+    yield x
+    for number, (channels, depths) in enumerate(zip(shape.channels, shape.down, strict=True)):
+        level = w / f"down_blocks.{number}"
+        for index, depth in enumerate(depths):
+            yield (x := blocks(level, index, x, channels, depth))
+        if number < len(shape.down) - 1:
+            yield (x := conv(level / "downsamplers.0.conv", x, channels, stride=2))
+
+    for index, depth in enumerate(shape.middle):
+        x = blocks(w / "mid_block", index, x, x.channels, depth)
+    yield x
+
+
+def time_embedding(w: Scope, width: int, timestep: Tensor, vector: Tensor | None, guidance: Tensor | None) -> Tensor:
     embedded = sinusoid(timestep, width)
     if guidance:
         embedded += linear(w / "time_embedding.cond_proj", guidance, width, bias=False)
-    label = mlp(w / "add_embedding", vector) if vector else None
-    time = mlp(w / "time_embedding", embedded)
+    label = embedding_mlp(w / "add_embedding", vector, 4 * width) if vector else None
+    time = embedding_mlp(w / "time_embedding", embedded, 4 * width)
     return label + time if label else time
+
+
+def embedding_mlp(w: Scope, x: Tensor, width: int) -> Tensor:
+    return linear(w / "linear_2", silu(linear(w / "linear_1", x, width)), width)
 
 
 def res_block(w: Scope, x: Tensor, time: Tensor, channels: int) -> Tensor:
@@ -110,15 +128,23 @@ def transformer(w: Scope, x: Tensor, prompts: Prompts, depth: int, heads: int) -
 
 def transformer_block(w: Scope, x: Tensor, prompts: Prompts, heads: int) -> Tensor:
     h = layer_norm(w / "norm1", x)
-    x = attend(w / "attn1", h, h, heads) + x
+    x = attend(w / "attn1", h, heads) + x
     x = repeat(x, prompts.context.shape.batch)
-    x = attend(w / "attn2", layer_norm(w / "norm2", x), prompts.context, heads, prompts.key_counts) + x
+    x = attend(w / "attn2", layer_norm(w / "norm2", x), heads, prompts) + x
     h = geglu(linear(w / "ff.net.0.proj", layer_norm(w / "norm3", x), 8 * x.channels))
     return linear(w / "ff.net.2", h, x.channels) + x
 
 
-def attend(w: Scope, x: Tensor, source: Tensor, heads: int, key_counts: Tensor | None = None) -> Tensor:
-    q = linear(w / "to_q", x, x.channels, bias=False)
-    k = linear(w / "to_k", source, x.channels, bias=False)
-    v = linear(w / "to_v", source, x.channels, bias=False)
-    return linear(w / "to_out.0", attention(q, k, v, heads=heads, key_counts=key_counts), x.channels)
+def attend(w: Scope, x: Tensor, heads: int, prompts: Prompts | None = None) -> Tensor:
+    """To the prompts, or else to itself."""
+
+    def project(name: str, source: Tensor) -> Tensor:
+        return linear(w / name, source, x.channels, bias=False)
+
+    source, key_counts, extras = (prompts.context, prompts.key_counts, prompts.extras) if prompts else (x, None, {})
+    q, k, v = project("to_q", x), project("to_k", source), project("to_v", source)
+    extra_keys = extras[IMAGE_KEYS].shape.width if IMAGE_KEYS in extras else 0
+    if extra_keys:
+        k, v = append(k, project("to_k_ip", extras[IMAGE_KEYS])), append(v, project("to_v_ip", extras[IMAGE_VALUES]))
+    mixed = attention(q, k, v, heads=heads, key_counts=key_counts, extra_keys=extra_keys)
+    return linear(w / "to_out.0", mixed, x.channels)

@@ -23,7 +23,7 @@ from sdcli.kernels.graph import Graph, Shape, Tensor, placeholder
 from sdcli.kernels.weights import Decomposed, LowRank, Stored, Weight
 
 # Channels and heads: those of the full-size networks, and of the demo.
-HEADS = [(40, 8), (64, 8), (80, 8), (160, 8), (512, 1), (8, 8), (16, 8)]
+HEADS = [(40, 8), (64, 8), (80, 8), (160, 8), (104, 8), (512, 1), (8, 8), (16, 8)]
 Named = tuple[str, Graph]
 
 
@@ -133,13 +133,15 @@ def products() -> Iterator[Named]:
 def attentions(card: Card) -> Iterator[Named]:
     """The fewest queries that lead to each kernel."""
     counts = [int(67 * 1.15**power) for power in range(50)]
-    masks = [(77, False), (333, False), (77, True)]
+    masks = [(77, False, 0), (333, False, 0), (77, True, 0), (81, False, 4), (170, False, 16)]
     seen = set[tuple[Kernel, bool]]()
-    for (head, heads), (keys, causal), tied in product(HEADS, masks, (False, True)):
+    for (head, heads), (keys, causal, extra), tied in product(HEADS, masks, (False, True)):
+        if extra and head not in (40, 64, 80, 160):  # IP-Adapters are for the full-size UNets
+            continue
         for queries in [keys] if causal else counts:
             shapes = Shape(2, 1, queries, heads * head), Shape(2, 1, keys, heads * head)
             q, k, v = map(View.halves, (*shapes, shapes[1]))
-            op, values = ops.Attention(heads, causal), k if tied else v
+            op, values = ops.Attention(heads, causal, extra_keys=extra), k if tied else v
             kernels = {
                 (attend(each, op, q, k, values, q, None).kernel, causal) for each in (card, card.with_fp32_sums())
             }
@@ -147,7 +149,7 @@ def attentions(card: Card) -> Iterator[Named]:
                 seen |= kernels
                 inputs = [placeholder("q", shapes[0]), placeholder("k", shapes[1])]
                 inputs.append(inputs[1] if tied else placeholder("v", shapes[1]))
-                out = ops.attention(inputs[0], inputs[1], inputs[2], heads=heads, causal=causal)
+                out = ops.attention(inputs[0], inputs[1], inputs[2], heads=heads, causal=causal, extra_keys=extra)
                 yield f"attention, {heads} heads of {head}, {queries} x {keys}", Graph({"out": out})
 
 
@@ -159,6 +161,8 @@ def passes() -> Iterator[Named]:
     yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 128, 128, 64)))})
     yield "copies", Graph({"joined": ops.concat(x, ops.silu(x)), "wrapped": ops.wrap(x, 1)})
     yield "shuffles", Graph({"out": ops.pixel_unshuffle(ops.pixel_shuffle(x, 2)[:, :, :, :8], 2)})
+    scaled = ops.scale(layers.linear(x, 40), placeholder("factor", (1, 1, 1, 1), step_invariant=True))
+    yield "scales", Graph({"folded": scaled, "by image": ops.scale(x, placeholder("factors", (2, 1, 1, 1)))})
     yield "sinusoid", Graph({"out": ops.sinusoid(placeholder("time", (2, 1, 1, 3)), 32)})
 
 

@@ -15,6 +15,7 @@ from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, Req
 from sdcli.commands.pipes import PIPE, read_piped, refuse_pipe
 from sdcli.errors import RequestError
 from sdcli.request import SETTINGS, Request, check_effect
+from sdcli.settings.control import PICTURE_OF
 from sdcli.settings.load import LoadSettings
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ _output, _cluster = panel("Output"), panel("Cluster")
 _NAME_HELP = (
     'For jobs that name no file, as in "{id}-{seed}". Fields: any column or setting, line, number, model, date.'
 )
+
+_NEED_ANOTHER = {"mask", *PICTURE_OF, *PICTURE_OF.values()}  # setting, which each job may have
 
 
 @spread
@@ -68,7 +71,7 @@ def batch(
     elif workers is not None:
         raise RequestError("--workers has no effect without --ray.")
     extension, metadata = (name and extension_of(name)) or f".{format}", not no_metadata
-    Request(**{key: value for key, value in defaults.items() if key != "mask"})  # a job may have its picture
+    Request(**{key: value for key, value in defaults.items() if key not in _NEED_ANOTHER})
     file, output = os.path.expanduser(file), Path(os.path.expanduser(output))  # Windows' shells leave ~ to the program
 
     report, stdout = Report(), sys.stdout

@@ -17,6 +17,7 @@ from sdcli.prompts.syntax import newly_syntax
 from sdcli.prompts.templates import with_plain_braces
 from sdcli.request import SETTINGS, Request, checked, request_from
 from sdcli.sampling.names import usual_scheduler
+from sdcli.settings.control import PICTURE_OF, STRENGTH_OF
 
 if TYPE_CHECKING:
     from sdcli import Engine
@@ -52,7 +53,8 @@ class Earlier:
         sampler = settings.get("sampler")
         if not self._chose_schedule and checked("sampler", asked.get("sampler", sampler)) != sampler:
             settings.pop("scheduler", None)
-        return request_from(asked, settings)
+        left_out = [strength for network, strength in STRENGTH_OF.items() if _goes_without(network, asked)]
+        return request_from({name: value for name, value in asked.items() if name not in left_out}, settings)
 
     def checked(self, engine: "Engine", request: Request, asked: Mapping[str, Any]) -> Request:
         """Compares the files with the picture's, and reads its settings as they apply to this model."""
@@ -77,7 +79,7 @@ class Earlier:
 
     def _for_command(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A record names no input picture, but has the settings that need one."""
-        settings = dict(self.record.settings)
+        settings = self._with_networks(asked)
         needed = {SETTINGS[name].needs for name in settings if not SETTINGS[name].has_effect(settings)}
         absent = [name for name, each in SETTINGS.items() if name in needed and each.names and name not in asked]
         if "init_img" in absent:
@@ -88,6 +90,22 @@ class Earlier:
             raise RequestError(f"{self.label} was made with {flag}, a picture that it does not hold. Give it too.")
         if "init_img" in asked and "strength" not in settings:  # its size and second pass were those of txt2img
             settings |= {"width": None, "height": None, "hires": False}
+        return settings
+
+    def _with_networks(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """A ControlNet or an IP-Adapter must be given again, or be turned off."""
+        settings = dict(self.record.settings)
+        for network, strength in STRENGTH_OF.items():
+            used = [str(source) for source in self.record.sources if source.role == network]
+            given = asked.get(network) or []
+            if _goes_without(network, asked):
+                settings = {name: value for name, value in settings.items() if SETTINGS[name].needs != network}
+            elif len(used) > (1 if isinstance(given, str) else len(given)):
+                flags = [SETTINGS[name].flag for name in (network, PICTURE_OF[network], strength)]
+                raise FileError(
+                    f"{self.label} was made with {' and '.join(used)}. "
+                    f"Give each with {flags[0]} and {flags[1]}, or go without by {flags[2]} 0."
+                )
         return settings
 
     def _prompts(self, asked: Mapping[str, Any]) -> dict[str, str]:
@@ -121,6 +139,8 @@ class Earlier:
     def _compare(self, source: Source, later: Record, asked: Mapping[str, Any]) -> None:
         rivals = [other for other in later.sources if other.role == source.role]
         if any(map(source.is_same_file, rivals)):
+            return
+        if source.role in (*PICTURE_OF, "clip_vision") and not rivals:  # it was turned off
             return
         if source.role in SETTINGS and not rivals:  # an upscaler
             if source.role not in asked and (source.role in later.settings or not SETTINGS[source.role].needs):
@@ -159,6 +179,10 @@ def _metadata(source: Path, label: str) -> "Metadata":
             f"{label} is larger than {_MAX_BYTES >> 20} MiB. --from takes a picture, or its settings as text."
         )
     return metadata_from(data, label)
+
+
+def _goes_without(network: str, asked: Mapping[str, Any]) -> bool:
+    return network not in asked and asked.get(STRENGTH_OF[network]) in (0, [0], (0,))
 
 
 def _encoded(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -12,12 +12,11 @@ _OTHER_MODELS = """
     --high-noise-skip-layers --high-noise-skip-layer-start --high-noise-skip-layer-end --high-noise-sampling-method
 """
 _MISSING = """
-    --clip_l --clip_g --clip_vision --taesd --tae --taesd-preview-only --photo-maker --pm-id-images-dir
+    --clip_l --clip_g --taesd --tae --taesd-preview-only --photo-maker --pm-id-images-dir
     --pm-id-embed-path --pm-style-strength --tensor-type-rules --sigmas --hires-sigmas --sampler-rng --timestep-shift
     --img-cfg-scale --extra-sample-args --circularx --circulary --cache-mode --cache-option --cache-preset --scm-mask
     --scm-policy --upscale-repeats --hires-upscalers-dir --preview-noisy --preview-interval --output-begin-idx
-    --convert-name --color --list-devices --control-net --control-image --control-strength --canny --ip-adapter
-    --ip-adapter-image --ip-adapter-strength
+    --convert-name --color --list-devices
 """
 _MEMORY = """
     --vae-tiling --vae-tile-size --vae-tile-overlap --vae-relative-tile-size --extra-tiling-args --upscale-tile-size

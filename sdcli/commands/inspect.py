@@ -68,6 +68,8 @@ def _as_text(summary: "Summary") -> str:
     facts = [("Kind", summary.kind), ("Stored as", summary.container), ("Family", summary.family or "not known")]
     if summary.scale:
         facts.append(("Scale", f"{summary.scale}x"))
+    if summary.variant:
+        facts.append(("Variant", summary.variant))
     if summary.settings:
         facts += [("" if index else "Settings", choice) for index, choice in enumerate(summary.settings.choices())]
     if summary.refusal:

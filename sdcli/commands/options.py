@@ -46,7 +46,9 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parameter(setting: Setting) -> inspect.Parameter:
-    kind = GenericAlias(list, setting.kind) if setting.repeatable else setting.kind
+    kind = setting.kind
+    if setting.repeatable:  # Typer has no list of choices, so the setting checks those
+        kind = GenericAlias(list, str if get_args(kind) else kind)
     annotation = Annotated[kind | None, _option(setting)]  # type: ignore[valid-type]
     return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

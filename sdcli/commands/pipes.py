@@ -20,11 +20,19 @@ _MAX_PICTURE_BYTES = 2**30
 def read_piped(options: dict[str, Any], *, taken_by: str | None = None) -> dict[str, Any]:
     """The options, with standard input in place of a prompt or a picture of `-`."""
     names = [name for name in options if name == "prompt" or SETTINGS[name].names == "picture"]
-    piped = [name for name in names if str(options[name]) == PIPE]
+    piped = [name for name in names for each in _listed(options[name]) if str(each) == PIPE]
     readers = [*(SETTINGS[name].flag for name in piped), *filter(None, [taken_by])]
     if len(readers) > 1:
         raise RequestError(f"{readers[0]} and {readers[1]} cannot both be read from standard input.")
-    return options | {name: _prompt() if name == "prompt" else read_piped_picture() for name in piped}
+    for name in piped:
+        read = _prompt() if name == "prompt" else read_piped_picture()
+        values = [read if str(each) == PIPE else each for each in _listed(options[name])]
+        options = options | {name: values if SETTINGS[name].repeatable else read}
+    return options
+
+
+def _listed(value: object) -> list[object]:
+    return [*value] if isinstance(value, list | tuple) else [value]
 
 
 def _prompt() -> str:
@@ -68,5 +76,5 @@ def write_piped(data: bytes) -> None:
 
 
 def refuse_pipe(value: object, flag: str, command: str) -> None:
-    if str(value) == PIPE:
+    if PIPE in map(str, _listed(value)):
         raise RequestError(f"{command} needs a path for {flag}, and cannot use a pipe.")

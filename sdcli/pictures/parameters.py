@@ -6,9 +6,9 @@ from typing import Any
 
 from sdcli import __version__
 from sdcli.errors import RequestError
-from sdcli.pictures import dialects, infotext
+from sdcli.pictures import control_units, dialects, infotext
 from sdcli.pictures.infotext import folded
-from sdcli.pictures.record import Record
+from sdcli.pictures.record import Record, Source
 from sdcli.request import SETTINGS
 from sdcli.sampling.traits import TRAITS
 from sdcli.settings.declare import Setting, Webui
@@ -40,13 +40,14 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     for key in _FIRST:
         yield key, values.pop(key)
     # Some readers split at every comma and colon, quoted or not.
-    sources = [(role, re.sub("[,:]+", "-", name), digest) for role, name, digest in record.sources]
+    sources = [Source(role, re.sub("[,:]+", "-", name), digest) for role, name, digest in record.sources]
     for role, name, digest in sources:
         if role in dialects.SINGLE_FILES:
             yield f"{dialects.SINGLE_FILES[role]} hash", digest
             yield dialects.SINGLE_FILES[role], name
             values.pop(dialects.SINGLE_FILES[role], None)
     yield from values.items()
+    yield from control_units.written(record.settings, sources)
     for listed, key in dialects.LISTED_FILES.items():
         yield key, ", ".join(f"{name}: {digest}" for role, name, digest in sources if role == listed)
     yield "Version", f"sdcli {__version__}"
@@ -77,10 +78,10 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     if origin == "stable-diffusion.cpp":
         dialects.respell_sdcpp(pairs)
     dialects.respell(pairs)
-    sources = dialects.take_sources(pairs)
+    controls, networks, unhonoured = control_units.take(pairs)
+    sources = (*dialects.take_sources(pairs), *networks)
 
-    settings: dict[str, Any] = {"prompt": parts.prompt, "negative_prompt": parts.negative_prompt}
-    unhonoured = []
+    settings: dict[str, Any] = {"prompt": parts.prompt, "negative_prompt": parts.negative_prompt} | controls
     for key in sorted(pairs, key=lambda key: len(_BY_KEY.get(key, ())) > 1):  # shared keys wait for the switches
         try:
             settings |= _parsed(_holders(key, settings), pairs[key], settings)

@@ -5,10 +5,13 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 
+from PIL import Image
+
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
 from sdcli.models.upscaler import load_upscaler
 from sdcli.pipeline.choices import chosen, templates_of
+from sdcli.pipeline.controls import Controls
 from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.settle import settle
 from sdcli.prompts.chunks import PromptReader
@@ -17,7 +20,9 @@ from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import lora_tags, weighted_parts
 from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import SETTINGS, Request
+from sdcli.settings.control import PICTURE_OF
 
+_BLANK = Image.new("RGB", (1, 1))
 _CHECKED_APART = {"prompt", "negative_prompt", "hires_prompt", "seed", "subseed", "batch_count"}
 
 
@@ -34,7 +39,7 @@ class Checker:
         self._embedding_files = lru_cache(1024)(self._embeddings_in)
         self._upscaler = cache(load_upscaler)
         self._text_graph = cache(model.text_graph)
-        self._passed: set[tuple[tuple[str, object], ...]] = set()
+        self._passed: dict[tuple[tuple[str, object], ...], Controls] = {}
 
     def files(self, request: Request) -> list[Path]:
         """All files that the request's pictures depend on. Raises if it cannot run, but reads no input picture."""
@@ -42,8 +47,8 @@ class Checker:
         pictures = [name for name in changed if SETTINGS[name].names == "picture"]
         settings = {name: value for name, value in changed.items() if not (name in _CHECKED_APART or name in pictures)}
         if (key := tuple(settings.items())) not in self._passed:
-            self._check(Request(**settings))
-            self._passed.add(key)
+            settings |= {picture: _BLANK for network, picture in PICTURE_OF.items() if network in settings}
+            self._passed[key] = self._check(Request(**settings))
         templates = templates_of(request)
         lists = [path for text in templates.values() for path in self._wildcards.files(text)]
         if templates:  # one choice stands for all, and has to be the same in every run
@@ -51,6 +56,7 @@ class Checker:
         parts = [part for prompt in request.prompts for part in weighted_parts(prompt)]
         return [
             *self._model_files,
+            *(file.path for _, addon in self._passed[key].addons() for file in addon.files),
             *lists,
             *(self._lora_file(tag.name) for prompt in request.prompts for tag in lora_tags(prompt)),
             *(path for part in parts for path in self._embedding_files(part.text)),
@@ -62,9 +68,10 @@ class Checker:
     def _embeddings_in(self, text: str) -> list[Path]:
         return [file.path for file in self._reader.embeddings_in(Edited(text).all_branches())]
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Request) -> Controls:
         settled = settle(request, self._model, self._reader, self._notify)
         if request.upscalers:
             list(steps_for(settled, self._upscaler))  # raises if a result is too large
         if request.clip_skip:
             self._text_graph(1, request.clip_skip)  # raises if the encoder has too few layers
+        return settled.first.controls

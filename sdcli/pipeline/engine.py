@@ -173,6 +173,7 @@ class Engine:
             *(UsedFile("lora", [file]) for file in loras),
             *(UsedFile("embedding", [file]) for file in settled.embeddings),
             *(UsedFile(role, upscaler.files, upscaler.name) for role, upscaler in upscalers.items()),
+            *(UsedFile(role, addon.files, addon.name) for role, addon in settled.first.controls.addons()),
         ]
 
 

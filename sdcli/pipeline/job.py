@@ -1,6 +1,6 @@
 """A job is a list of steps. It plans their graphs together, and runs them for one seed after another."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
@@ -39,6 +39,7 @@ class State:
     repaint: Floats | None = None  # 1 on the latent's cells under the mask
     prompts: Mapping[Text, Conditioning] = field(default_factory=dict)
     unet_inputs: Mapping[str, Floats] = field(default_factory=dict)  # step-invariant ones, besides the prompts
+    encoded: Mapping[Hashable, Mapping[str, Floats]] = field(default_factory=dict)  # hints and a reference picture
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from sdcli.models.upscaler import Upscaler
 from sdcli.pipeline.job import Step
 from sdcli.pipeline.settle import Pass, Settled
+from sdcli.pipeline.steps.control import control_steps
 from sdcli.pipeline.steps.image import ClearMasked, EnlargeLatent, Paste, ToImage
 from sdcli.pipeline.steps.sample import Sample
 from sdcli.pipeline.steps.text import EncodeText
@@ -19,6 +20,7 @@ def steps_for(settled: Settled, upscalers: Callable[[str], Upscaler]) -> Iterato
     draws = not settled.is_idle or second is not None
     if draws:
         yield EncodeText("text", first, second if second and second.model is first.model else None)
+        yield from control_steps(settled)
         yield from _first_pass(settled)
         if second is not None:
             yield from _second_pass(settled, second, upscalers)

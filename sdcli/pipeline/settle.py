@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.models.containers.file import WeightsFile
+from sdcli.models.ip_adapter import IpAdapter
 from sdcli.models.model import Model
 from sdcli.pipeline.choices import with_seeds
+from sdcli.pipeline.controls import Controls, Unit, settle_controls
 from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Clock
@@ -35,6 +37,7 @@ class Pass:
     sampler: str
     cfg_scale: float
     guidance: Guidance
+    controls: Controls
     uncropped: tuple[int, int] | None = None  # a second pass starts from the middle of a picture of this size
 
     @property
@@ -46,6 +49,18 @@ class Pass:
     def canvas(self) -> tuple[int, int]:
         """Height and width as the networks see them: the next multiples of 8."""
         return 8 * self.cells[0], 8 * self.cells[1]
+
+    @cached_property
+    def units_by_step(self) -> list[tuple[Unit, ...]]:
+        """The ControlNets that are on."""
+        return self.controls.by_step(len(self.schedule().sigmas) - 1)
+
+    def uses(self, unit: Unit) -> bool:
+        return any(unit in units for units in self.units_by_step)
+
+    @property
+    def adapter(self) -> IpAdapter | None:
+        return self.controls.adapter if self.request.ip_adapter_strength else None
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,8 @@ def settle(
     size = repainting.picture.size if repainting else (request.width or usual.size, request.height or usual.size)
 
     request = replace(with_seeds(request), width=size[0], height=size[1], steps=steps, **sampling._asdict())
+    controls = settle_controls(request, model, notify)
+    request = replace(request, **request.control_defaults())
     levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
     readers = {each: GuidanceReader(each, reader, notify) for each in (model, second_model or model)}
 
@@ -94,7 +111,7 @@ def settle(
     sampler, scheduler, cfg_scale = sampling
     schedule = partial(levels.for_run, sampler, scheduler, steps, request.strength if repainting else None)
     guided = guidance(model, request.prompt, sampling, steps)
-    first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guided)
+    first = Pass(model, request, size, levels, schedule, sampler, cfg_scale, guided, controls)
     second = None
     if second_sampling:
         larger = sized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
@@ -105,7 +122,7 @@ def settle(
         model, steps, strength = second_model or model, request.hires_steps or steps, request.hires_denoising_strength
         schedule = partial(levels.for_second_pass, sampler, scheduler, steps, strength)
         guided = guidance(model, request.prompts[-1], second_sampling, steps, first_calls)
-        second = Pass(model, request, larger, levels, schedule, sampler, cfg_scale, guided, uncropped)
+        second = Pass(model, request, larger, levels, schedule, sampler, cfg_scale, guided, controls, uncropped)
     if request.circular and any(side % 8 for side in (*size, *(second or first).size)):
         raise RequestError("A picture that tiles needs sides that are multiples of 8.")
     embeddings = dict.fromkeys(file for each in readers.values() for file in each.embeddings)

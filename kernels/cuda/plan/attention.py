@@ -13,28 +13,28 @@ WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 
 def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> Launch:
     """All views are flattened."""
-    head, is_short = q.channels // op.heads, k.width <= PROMPT_KEYS
+    head, is_short = q.channels // op.heads, k.width - op.extra_keys <= PROMPT_KEYS
     is_large = head > 160
-    tied = is_large and k == v
+    tied, extra = is_large and k == v, op.extra_keys > 0
     hopper = card.is_hopper and not op.causal and (not is_large or (tied and head in (256, 512)))
     if hopper:
         slabs, warpgroups = 2 if is_large else 1, _warpgroups(card, head, q.batch * op.heads, q.width)
         keys = 32 if is_large else PROMPT_KEYS if is_short else 128 if head <= 80 and warpgroups < 4 else 64
-        rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups)
+        rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups, extra)
     else:
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
         has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
         # Turing's copies pass through registers. Beside a GeForce's slow products, small heads gain more by a third block.
         pays = card.arch >= 80 and (head >= 64 or not card.gains_by_half_sums)
         strips = _strips(card, q.batch * op.heads, q.width * slabs) if has_room and pays else 1
-        kernel = _kernel("attention_portable", head, slabs, keys, strips, tied, card.gains_by_half_sums)
+        kernel = _kernel("attention_portable", head, slabs, keys, strips, tied, card.gains_by_half_sums, extra)
         rows = 64 // slabs * strips
 
     tiles = ceil_div(q.width, rows)
     items = tiles * op.heads * q.batch
     fields: dict[str, object] = dict(
         q=q, k=k, v=v, out=out, causal=op.causal, scale=op.gain * log2(e) / head**0.5, items=items, query_tiles=tiles,
-        heads=op.heads,
+        heads=op.heads, extra_keys=op.extra_keys,
     )  # fmt: skip
     if key_counts:
         fields |= dict(key_counts=key_counts.data, key_count_stride=key_counts.image_stride)

@@ -20,6 +20,7 @@ from sdcli.kernels.graph import (
     LayerNorm,
     LeakyRelu,
     Resample,
+    Scale,
     Slice,
     Tensor,
 )
@@ -43,6 +44,17 @@ def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
                 nodes[tensor] = replace(product, activation=function)
             case Geglu(), Product(is_bare=True) as product if tensor.channels % 16 == 0:
                 nodes[tensor] = replace(product, activation="gelu", gated=True)
+
+
+def fold_factors(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """A factor that no step changes goes into a linear layer's weights, and then costs the steps nothing."""
+    step_invariant = step_invariant_tensors(nodes)
+    for tensor, node in nodes.items():
+        match node:
+            case Plain(Scale(), (x, factor)) if factor.shape.batch == 1 and readers[x] == 1:
+                is_hoisted = factor in step_invariant and x not in step_invariant
+                if is_hoisted and isinstance(product := nodes[x], Product) and product.is_linear and product.is_bare:
+                    nodes[tensor] = replace(product, factor=factor)
 
 
 def fold_sums(nodes: Nodes, readers: Counter[Tensor]) -> None:
@@ -182,6 +194,7 @@ def unrepeated(nodes: Nodes, tensor: Tensor) -> Tensor:
 
 def fusions_for(method: Method) -> list[Fusion]:
     fusions: list[Fusion] = [
+        fold_factors,
         fold_sums,
         fold_activations,
         fold_concats,

@@ -17,6 +17,7 @@ from sdcli.kernels.cuda.plan.layouts import Leaks, Matrix, NormVectors, WeightLa
 from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, RowSum
 from sdcli.kernels.cuda.plan.norms import ChannelMoments, Groups
 from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
+from sdcli.kernels.cuda.plan.scale import scale, scale_weights
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Tensor
 from sdcli.kernels.weights import Weight
@@ -174,6 +175,11 @@ class Lowering:
             case ops.Add(gain):
                 other = views[1].broadcast(out.shape)
                 self._emit("add", elementwise.pointwise(views[:1], out, others=[other], gain=gain))
+            case ops.Scale():
+                self._emit("scale", scale(views[0], views[1].broadcast(out.shape), out))
+            case ops.Append():
+                for first, view in zip((0, views[0].width), views, strict=True):
+                    self._emit("copy", elementwise.pointwise([view], out.part((0, 0, first, 0), view.shape)))
             case ops.LeakyRelu():
                 self._emit("leaky relu", elementwise.pointwise(views, out, leak=self._leak(op)))
             case ops.Activation(function):
@@ -249,6 +255,16 @@ class Lowering:
         fields = dict(weights=weights, weights_change=changes, bias=at)
         return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
 
+    def _scaled_weights(self, matrix: Matrix, factor: Tensor) -> tuple[dict[str, object], list[Transfer]]:
+        """The same for a copy that a hoisted launch multiplies by the factor."""
+        self._target = self.hoisted
+        fields, transfers = self._weights(matrix)
+        launch, scaled = scale_weights(matrix, fields, self._views[factor])
+        launch.awaits = transfers
+        self._emit("scale", launch, 2 * matrix.packed_bytes)
+        self._target = self.launches
+        return scaled, []
+
     def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:
         card, whole, result = self._card, Problem.of(node, tensor), self._place_of(tensor)
         problem = choice.recast(whole)
@@ -269,7 +285,8 @@ class Lowering:
             else dict(activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
         )
         layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.tile.packs_winograd, choice.depth(problem)
-        fields, transfers = self._weights(Matrix(node.convs, node.shortcut, node.layer_norm, *layout))
+        matrix = Matrix(node.convs, node.shortcut, node.layer_norm, *layout)
+        fields, transfers = self._scaled_weights(matrix, node.factor) if node.factor else self._weights(matrix)
         fields |= epilogue | dict(affine=affine)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
@@ -346,6 +363,7 @@ def _describe(node: Product, problem: Problem, choice: Choice) -> str:
         "layer norm": node.layer_norm,
         "upsampling": node.upsamples_2x,
         "stacked rows": node.stacks_rows,
+        "factor": node.factor,
         "shortcut": node.shortcut,
         "sum": node.addends,
         "geglu" if node.gated else activation: node.activation,

@@ -22,7 +22,7 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Product:
-    """activation(convs(prologue(sources)) + shortcut(shortcut_sources) + gains * addends)"""
+    """activation(factor * convs(prologue(sources)) + shortcut(shortcut_sources) + gains * addends)"""
 
     convs: tuple[Conv, ...]  # their outputs lie side by side
     sources: tuple[Tensor, ...]  # and so do these
@@ -30,6 +30,7 @@ class Product:
     layer_norm: LayerNorm | None = None  # another
     upsamples_2x: bool = False  # and another: nearest-neighbour upsampling
     stacks_rows: bool = False  # each row of the window gives 8 output channels of its own, for a RowSum to add
+    factor: Tensor | None = None  # one step-invariant number, which goes into a hoisted copy of the weights
     shortcut: Conv | None = None
     shortcut_sources: tuple[Tensor, ...] = ()
     addends: tuple[Tensor, ...] = ()
@@ -39,7 +40,7 @@ class Product:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.sources + self.shortcut_sources + self.addends
+        return self.sources + self.shortcut_sources + self.addends + ((self.factor,) if self.factor else ())
 
     @property
     def conv(self) -> Conv:
@@ -52,7 +53,7 @@ class Product:
     @property
     def is_bare(self) -> bool:
         """Nothing follows the bias."""
-        return not (self.shortcut or self.addends or self.activation)
+        return not (self.factor or self.shortcut or self.addends or self.activation)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@
 #include "softmax.cuh"
 #include "hopper.cuh"
 
-template <int Head, int Slabs, int Keys, int Warpgroups>
+template <int Head, int Slabs, int Keys, int Warpgroups, bool Extra>
 struct Block {
   static constexpr bool kTied = Slabs > 1;
   static constexpr int kWidth = Head / Slabs, kRows = 64 * Warpgroups / Slabs, kBoxes = (Head + 63) / 64;
@@ -49,10 +49,15 @@ struct Block {
         if (first + Keys < queries.keys) load(k, kKeyBox, a.maps[1], a.k, queries, first + Keys);
         if (!kTied) load(v, kKeyBox, a.maps[2], a.v, queries, first);
       }
+      if (Extra) {
+        load(k, kKeyBox, a.maps[1], a.k, queries, first_extra_key(a));
+        load(v, kKeyBox, a.maps[2], a.v, queries, first_extra_key(a));
+      }
     }
   }
 
-  DEVICE void start_scores(float (&scores)[Keys / 2], u64 queries, u32 key_slot) {
+  template <int Count>
+  DEVICE void start_scores(float (&scores)[Count], u64 queries, u32 key_slot) {
     const u64 keys = descriptor(key_slot);
     begin_wgmmas();
 #pragma unroll
@@ -61,11 +66,12 @@ struct Block {
     commit_wgmmas();
   }
 
-  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Keys / 16][4], u32 key_slot) {
+  template <int Slices>
+  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Slices][4], u32 key_slot) {
     const u64 values = descriptor(kTied ? key_slot : v.take(v.kLoaded), 8 * kRowBytes, kKeyBox);
     begin_wgmmas();
 #pragma unroll
-    for (int i = 0; i < Keys / 16; ++i) wgmma_transposed(out, weights[i], values + i * kRowBytes, true);
+    for (int i = 0; i < Slices; ++i) wgmma_transposed(out, weights[i], values + i * kRowBytes, true);
     commit_wgmmas();
   }
 
@@ -126,9 +132,21 @@ struct Block {
         softmax.rescale();
         keep_weights();
       }
-      q.release();
+      float extra_scores[kExtraKeys / 2];
+      Extra ? start_scores(extra_scores, own_queries, take_keys()) : q.release();
       start_output(softmax.out, weights, keys);
       await_output();
+      if constexpr (Extra) {
+        pin(extra_scores);
+        k.release(), q.release();
+#pragma unroll
+        for (int i = 0; i < kExtraKeys / 2; ++i) softmax.scores[i] = extra_scores[i];
+        softmax.weigh_extra_keys(a);
+        u32 extra_weights[1][4];
+        softmax.weights(extra_weights[0], 0);
+        start_output(softmax.out, extra_weights, keys);
+        await_output();
+      }
       softmax.store(a, queries.n, first_query, queries.head * Head + slab * kWidth);
     }
     if (!kTied && warpgroup == 0) sync_threads(my_turn, 256);  // takes up the last signal
@@ -138,9 +156,10 @@ struct Block {
 template <int Head,        // channels of a head
           int Slabs,       // 1 or 2
           int Keys,        // in a tile
-          int Warpgroups>  // that multiply
+          int Warpgroups,  // that multiply
+          bool Extra>      // there are extra keys, which take a last, short tile
 __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(const __grid_constant__ Attention a) {
-  Block<Head, Slabs, Keys, Warpgroups> block(a, warp_uniform(shared_base()));
+  Block<Head, Slabs, Keys, Warpgroups, Extra> block(a, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.q.init(4 * Warpgroups);
   if (threadIdx.x == 32) block.k.init(4 * Warpgroups);
   if (threadIdx.x == 64) block.v.init(4 * Warpgroups);

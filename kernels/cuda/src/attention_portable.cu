@@ -29,7 +29,8 @@ template <int Head,       // channels of a head
           int Keys,       // in a tile
           int Strips,     // of 16 queries, for each warp
           bool Tied,      // the keys are the values, and one buffer serves both
-          bool HalfSums>  // a tile's share of the output is summed in fp16
+          bool HalfSums,  // a tile's share of the output is summed in fp16
+          bool Extra>     // there are extra keys, which take a last, short tile
 struct Block {
   static constexpr int kWidth = Head / Slabs, kSlices = (kWidth + 15) / 16, kScores = Strips * Keys / 2;
   using Tile = Buffer<Head, Keys>;
@@ -52,13 +53,14 @@ struct Block {
     }
   }
 
+  template <int Count = Keys>
   DEVICE void compute_scores() {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) score(i) = 0;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice)
 #pragma unroll
-      for (int j = 0; j < Keys / 16; ++j) {
+      for (int j = 0; j < Count / 16; ++j) {
         u32 b[4];
         load_matrices(b, keys.at(16 * j + lane % 8 + lane / 16 * 8, slab + 16 * slice + lane / 8 % 2 * 8));
 #pragma unroll
@@ -73,17 +75,18 @@ struct Block {
 
   DEVICE u32 parts_of(int strip) const { return values.address + Tile::kBytes + strip * Slabs * Keys * 64 + 16 * lane; }
 
+  template <int Count = Keys>
   DEVICE void add_values() {
-    u32 weights[Strips][Keys / 16][4];
+    u32 weights[Strips][Count / 16][4];
 #pragma unroll
-    for (int i = 0; i < Strips * Keys / 16; ++i)
+    for (int i = 0; i < Strips * Count / 16; ++i)
       strips[i % Strips].weights(weights[i % Strips][i / Strips], i / Strips);
 #pragma unroll
     for (int j = 0; j < kSlices; ++j) {
       const int groups = 16 * j + 8 < kWidth ? 2 : 1;  // of 8 channels
       u32 partial[Strips][4] = {};
 #pragma unroll
-      for (int slice = 0; slice < Keys / 16; ++slice) {
+      for (int slice = 0; slice < Count / 16; ++slice) {
         u32 b[4];
         load_matrices_transposed(b, values.at(16 * slice + lane % 16, slab + 16 * j + lane / 16 * 8));
 #pragma unroll
@@ -109,6 +112,10 @@ struct Block {
     const auto fetch = [&](const Tile& tile, const View& from, int first) {
       tile.fetch(at(from, queries.n, 0, first) + channel, from.pixel_stride, queries.keys - first);
     };
+    const auto fetch_extra = [&](const Tile& tile, const View& from) {
+      const half* first = at(from, queries.n, 0, first_extra_key(a)) + channel;
+      Buffer<Head, kExtraKeys>{tile.address}.fetch(first, from.pixel_stride, a.extra_keys);
+    };
     fetch(keys, a.k, 0);
     load_queries(queries.n, first_query, channel + slab);
 
@@ -124,6 +131,7 @@ struct Block {
       __syncthreads();
       const bool more = first + Keys < queries.keys;
       if (more && !Tied) fetch(keys, a.k, first + Keys);
+      if (!more && Extra) fetch_extra(keys, a.k);
 #pragma unroll
       for (int s = 0; s < Strips && Slabs > 1; ++s) strips[s].template join_scores<32, Slabs>(parts_of(s));
 #pragma unroll
@@ -135,13 +143,24 @@ struct Block {
       add_values();
       if (more && Tied) __syncthreads(), fetch(keys, a.k, first + Keys);
     }
+    if constexpr (Extra) {
+      await_copies<0>();
+      __syncthreads();
+      fetch_extra(values, a.v);
+      compute_scores<kExtraKeys>();
+#pragma unroll
+      for (auto& strip : strips) strip.weigh_extra_keys(a);
+      await_copies<0>();
+      __syncthreads();
+      add_values<kExtraKeys>();
+    }
 #pragma unroll
     for (int s = 0; s < Strips; ++s) strips[s].store(a, queries.n, first_query + 16 * s, channel + slab);
   }
 };
 
-template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums>
+template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums, bool Extra>
 __global__ void __launch_bounds__(128, Head <= 80 && Strips == 1 ? 3 : 2)
     attention_portable(const __grid_constant__ Attention a) {
-  Block<Head, Slabs, Keys, Strips, Tied, HalfSums>{a}.run();
+  Block<Head, Slabs, Keys, Strips, Tied, HalfSums, Extra>{a}.run();
 }

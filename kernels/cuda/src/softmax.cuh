@@ -13,10 +13,15 @@ struct Attention {
   const float* key_counts;  // for each image, if not all keys count
   int key_count_stride;
   int causal;
-  float scale;  // includes log2(e)
+  int extra_keys;  // so many of the last have a softmax of their own, whose result is added
+  float scale;     // includes log2(e)
   int first_item, items;
   Divisor query_tiles, heads;
 };
+
+constexpr int kExtraKeys = 16;  // at most
+
+DEVICE int first_extra_key(const Attention& a) { return a.k.width - a.extra_keys; }
 
 struct Queries {
   int n, head, first, keys;
@@ -26,7 +31,8 @@ template <int Rows>
 DEVICE Queries queries_at(const Attention& a, int item) {
   const auto [image_head, tile] = divide(item, a.query_tiles);
   const auto [n, head] = divide(image_head, a.heads);
-  const int keys = a.key_counts ? max(1, min(int(a.key_counts[n * a.key_count_stride]), a.k.width)) : a.k.width;
+  const int all = first_extra_key(a);
+  const int keys = a.key_counts ? max(1, min(int(a.key_counts[n * a.key_count_stride]), all)) : all;
   return {n, head, tile * Rows, a.causal ? min(keys, tile * Rows + Rows) : keys};
 }
 
@@ -130,6 +136,31 @@ struct Softmax {
     if (!level_rose) return;
 #pragma unroll
     for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
+  }
+
+  // Completes the output so far, and turns the extra keys' scores, which are the first, into their final weights.
+  DEVICE void weigh_extra_keys(const Attention& a) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float share = __fdividef(1.f, reduce<4, Sum>(total[row]));
+      total[row] = 0.25f;  // four lanes share a row
+#pragma unroll
+      for (int i = 0; i < Values / 4; ++i) out[i / 2 * 4 + 2 * row + i % 2] *= share;
+
+      float largest = -3e38f, sum = 0;
+#pragma unroll
+      for (int i = 0; i < kExtraKeys / 4; ++i) {
+        if (i / 2 * 8 + i % 2 + int(threadIdx.x % 4 * 2) >= a.extra_keys) score_at(row, i) = -3e38f;
+        largest = fmaxf(largest, score_at(row, i));
+      }
+      largest = reduce<4, Max>(largest);
+#pragma unroll
+      for (int i = 0; i < kExtraKeys / 4; ++i)
+        sum += score_at(row, i) = fast_exp2((score_at(row, i) - largest) * a.scale);
+      const float extra_share = __fdividef(1.f, reduce<4, Sum>(sum));
+#pragma unroll
+      for (int i = 0; i < kExtraKeys / 4; ++i) score_at(row, i) *= extra_share;
+    }
   }
 
   // The weights of 16 keys, as the left operand of a product.

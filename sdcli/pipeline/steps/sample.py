@@ -10,9 +10,11 @@ from sdcli.kernels.backend import Stage
 from sdcli.kernels.weights import Floats
 from sdcli.models.model import Conditioning
 from sdcli.models.tokenizer import POSITIONS
+from sdcli.pipeline.controls import Unit
 from sdcli.pipeline.events import ProgressEvent
 from sdcli.pipeline.job import Graphs, Runner, State, Step
 from sdcli.pipeline.settle import Pass
+from sdcli.pipeline.steps.control import control_inputs
 from sdcli.prompts.guidance import Text
 from sdcli.sampling import samplers
 from sdcli.sampling.brownian import BrownianTree
@@ -51,19 +53,32 @@ class Sample(Step):
             calls.append([tuple(rows[first : first + self._rows]) for first in range(0, len(rows), self._rows)])
         return calls
 
+    @cached_property
+    def _stage_names(self) -> dict[tuple[Unit, ...], str]:
+        """A graph for each set of ControlNets that some step has on. The fullest has the pass's own name."""
+        sets = dict.fromkeys(self.of.units_by_step or [()])
+        names = {on: "_".join([self.name, *([f"control{unit.slot + 1}" for unit in on] or ["plain"])]) for on in sets}
+        return names | {max(sets, key=len): self.name}
+
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
+        return {name: self._stage(graphs, units) for units, name in self._stage_names.items()}
+
+    def _stage(self, graphs: Graphs, units: tuple[Unit, ...]) -> Stage:
         of, guided = self.of, self.of.guidance.has_negative
-        unet = partial(graphs, of.model.networks["unet"], *of.canvas, self._tokens, circular=of.request.circular)
+        addons = {"controls": tuple(unit.control(guided=guided) for unit in units), "adapter": of.adapter}
+        network = of.model.networks["unet"]
+        unet = partial(graphs, network, *of.canvas, self._tokens, circular=of.request.circular, **addons)
         leaner = unet(guided=True, sequential_cfg=True) if guided else None
-        return {
-            self.name: Stage(
-                unet(guided=guided)(), of.request.conv_method, leaner, self._spare_bytes(), of.request.precision
-            )
-        }
+        return Stage(unet(guided=guided)(), of.request.conv_method, leaner, self._spare_bytes(), of.request.precision)
 
     def runs(self, stage: str) -> int:
-        sigmas, calls = self.of.schedule().sigmas, TRAITS[self.of.sampler].calls
-        return len(self._runs[0]) * sum(calls if target else 1 for target in sigmas[1:])
+        calls, steps = (
+            TRAITS[self.of.sampler].calls,
+            zip(self.of.schedule().sigmas[1:], self.of.units_by_step, strict=True),
+        )
+        return len(self._runs[0]) * sum(
+            calls if target else 1 for target, on in steps if self._stage_names[on] == stage
+        )
 
     @cached_property
     def _tokens(self) -> int:
@@ -134,11 +149,15 @@ class Sample(Step):
         weights = [
             dict(zip(_OUTPUTS, of.guidance.weights[start : start + self._rows], strict=False)) for start in starts
         ]
-        unet = runner.programs[self.name]
-        calls = [
-            [Guide(unet, inputs[rows], own) for rows, own in zip(runs, weights, strict=True)] for runs in self._runs
-        ]
-        return lambda call: calls[min(call, len(calls) - 1)]
+        controls = control_inputs(of, state, self._rows, upload)
+
+        def guides(call: int) -> list[Guide]:
+            step = min(call // TRAITS[of.sampler].calls, len(of.units_by_step) - 1)
+            unet = runner.programs[self._stage_names[of.units_by_step[step]]]
+            runs = zip(self._runs[min(call, len(self._runs) - 1)], controls, weights, strict=True)
+            return [Guide(unet, inputs[rows] | more, own) for rows, more, own in runs]
+
+        return guides
 
 
 def _stretched(prompt: Conditioning, tokens: int) -> Conditioning:

@@ -1,8 +1,9 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
-from sdcli.kernels.graph import attention
+from sdcli.kernels.graph import attention, mean
 from tests.kernels.support import assert_within, half_summing, normal, rounding, run, summing, table
 
 
@@ -94,6 +95,39 @@ def test_attention(backend, case):
 @table(ROWS, LARGE)
 def test_two_level_sums(geforce, case):
     assert_attends(geforce, case, "fp16")
+
+
+@table(
+    {
+        "after-a-short-prompt": (Case(2, (5, 7), 77, 2, 40), 4),
+        "after-prompts-of-several-tiles": (Case(2, (9, 15), 154, 1, 64, key_counts=(77, 154)), 16),
+        "head-of-160-and-large-scores": (Case(1, (3, 6), 77, 1, 160, deviation=30), 9),
+    },
+    {"sd1": (Case(2, (64, 64), 77, 8, 40), 16), "sdxl": (Case(2, (32, 32), 231, 20, 64, key_counts=(77, 231)), 4)},
+)
+@pytest.mark.parametrize("precision", ["fp32-sums", "fp16"])
+def test_extra_keys_have_their_own_softmax(backend, case, precision):
+    case, extra = case
+    q = normal(0, (case.batch, *case.queries, case.heads * case.size), deviation=case.deviation)
+    k, v = (normal(seed, (case.batch, 1, case.keys + extra, q.shape[3])) for seed in (1, 2))
+    counts = np.reshape(case.key_counts or [case.keys] * case.batch, (-1, 1, 1, 1))
+
+    def layer(q, k, v, key_counts):
+        return attention(q, k, v, heads=case.heads, key_counts=key_counts, extra_keys=extra)
+
+    got = run(backend, layer, q, k, v, counts, precision=precision)
+
+    index = np.arange(case.keys + extra)
+    parts = (expected(backend, q, k, v, case.heads, seen, precision) for seen in (index < counts, index >= case.keys))
+    assert_within(got, *map(sum, zip(*parts, strict=True)))
+
+
+def test_mean(backend):
+    x = normal(0, (2, 9, 15, 128), mean=3, deviation=40)
+    want = x.mean((1, 2), keepdims=True)
+    assert_within(
+        run(backend, mean, x), want, rounding(backend, want) + summing(135, abs(x).mean((1, 2), keepdims=True))
+    )
 
 
 def test_two_level_sums_have_room_for_large_values(geforce):
