@@ -10,6 +10,7 @@ from typer import Argument
 from sdcli.commands.console import print_json, result, table
 from sdcli.commands.options import Json
 from sdcli.pictures.record import Record
+from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
 if TYPE_CHECKING:
     from sdcli.models.summary import Summary
@@ -38,7 +39,7 @@ def _show_picture(path: Path, json: bool) -> None:
     from sdcli.pictures.metadata import read_metadata
     from sdcli.pictures.reading import opened
 
-    with opened(path) as image:
+    with opened(path, side=MAX_UPSCALED_SIDE) as image:
         facts = {"kind": "picture", "format": image.format, "width": image.width, "height": image.height}
     metadata = read_metadata(path)
     text, found = metadata.parameters, metadata.record()

@@ -97,7 +97,7 @@ def test_settings_are_read_from_a_result_too_large_for_an_input(cli):
     texts.add_text("sdcli", Record({"prompt": "a fox", "steps": 3}).to_json())
     Image.new("1", (16384, 16384)).save("large.png", pnginfo=texts, compress_level=1)
 
-    assert read_metadata(Path("large.png")).record()[0].settings["steps"] == 3
+    assert cli("inspect", "large.png", "--json").json["settings"]["steps"] == 3
     assert "limit of 8192x8192" in " ".join(cli(*UPSCALE, "-i", "large.png").err.split())
 
 
