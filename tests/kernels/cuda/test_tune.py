@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import sdcli
-from sdcli.bench import tuning, variants
+from sdcli.bench import variants
 from sdcli.commands.app import main
 from sdcli.kernels import devices
 from sdcli.kernels.cuda.plan.card import tensor_rates, typical_card
@@ -20,6 +20,7 @@ from sdcli.kernels.cuda.tune import fitting, store
 from sdcli.models.load import load_model
 
 timing = pytest.importorskip("sdcli.kernels.cuda.tune.timing", reason="needs the cuda12 or cuda13 extra")
+from sdcli.bench import tuning
 from sdcli.kernels.cuda.runtime.compiler import Compiler
 
 CARD = typical_card("sm_86")
