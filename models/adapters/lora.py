@@ -23,7 +23,7 @@ from sdcli.models.model import Model
 _THREADS = 8  # for files whose factors must be converted, such as BF16
 
 # How each trainer ends a tensor's name, and which factor that is.
-_SUFFIXS = {
+_SUFFIXES = {
     **{f".{role}{weight}": role for role in ROLES for weight in ("", ".weight")},
     **{f"{separator}lora.{side}.weight": f"lora_{side}" for side in ("up", "down") for separator in "._"},
     **{f".lora_linear_layer.{side}.weight": f"lora_{side}" for side in ("up", "down")},
@@ -34,8 +34,8 @@ _SUFFIXS = {
     ".lora_magnitude_vector.default.weight": "lora_magnitude_vector",
     ".w_norm": "diff",
 }
-_BIAS_SUFFIXS = (".diff_b", ".b_norm")
-_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, [*_SUFFIXS, *_BIAS_SUFFIXS]))})$")
+_BIAS_SUFFIXES = (".diff_b", ".b_norm")
+_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, [*_SUFFIXES, *_BIAS_SUFFIXES]))})$")
 _NETWORK = re.compile(
     r"(?:base_model_model_)?(?:(?P<text2>lora_te2_|text_encoder_2_|text_encoders_clip_g_transformer_)|"
     r"(?P<text>lora_te1?_|text_encoder_|text_encoders_clip_[lh]_transformer_|(?=text_model_|encoder_layers_))"
@@ -88,7 +88,7 @@ def _parse(name: str) -> tuple[str, str] | None:
     layer = name[: suffix.start()].replace(".processor", "").replace(".", "_")
     prefix = _NETWORK.match(layer)
     assert prefix  # every part of the pattern is optional
-    kind, role = ("bias", "diff") if suffix[0] in _BIAS_SUFFIXS else ("weight", _SUFFIXS[suffix[0]])
+    kind, role = ("bias", "diff") if suffix[0] in _BIAS_SUFFIXES else ("weight", _SUFFIXES[suffix[0]])
     return f"{prefix.lastgroup or 'unet'}_{layer[prefix.end() :]}.{kind}", role
 
 
