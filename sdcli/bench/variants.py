@@ -21,6 +21,7 @@ from sdcli.kernels.cuda.runtime.weights import packing_kernels
 from sdcli.kernels.formats import BLOCKS
 from sdcli.kernels.graph import Graph, Shape, Tensor, placeholder
 from sdcli.kernels.weights import Decomposed, LowRank, Stored, Weight
+from sdcli.models.containers.quantize import with_format
 
 # Channels and heads: those of the full-size networks, and of the demo.
 HEADS = [(40, 8), (64, 8), (80, 8), (160, 8), (104, 8), (512, 1), (8, 8), (16, 8)]
@@ -175,3 +176,6 @@ def packings() -> Iterator[Named]:
         weight = random_weight(32, 256, format=format)
         patched = ops.linear(ops.silu(x), replace(weight, patches=(patch,)))
         yield f"{format} weights", Graph({"plain": ops.linear(x, weight), "patched": patched})
+    for source, format in [("F32", "F16"), ("F16", "Q8_0"), ("F16", "Q4_0"), ("BF16", "Q5_1")]:
+        converted = Weight(with_format(random_weight(32, 256, format=source).stored, format))
+        yield f"{source} weights loaded as {format}", Graph({"out": ops.linear(x, converted)})
