@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
 from typing import TYPE_CHECKING
 
 from sdcli.kernels.errors import DeviceError
@@ -45,19 +47,35 @@ def open_driver(index: int, arch: str | None, notify: Notify | None = None) -> D
     return driver
 
 
+def warm_up(index: int) -> None:
+    """Starts the slow part of opening that GPU, and does not wait. Any failure is left for the opening to report."""
+
+    def work() -> None:
+        with suppress(Exception):
+            _import_driver(index)
+
+    Thread(target=work, daemon=True).start()
+
+
 def _start_driver(index: int, arch: str | None) -> Driver:
+    return _import_driver(index)(index, arch)
+
+
+def _import_driver(index: int) -> type[Driver]:
+    """Also creates the context, meanwhile."""
     try:
         from sdcli.kernels.cuda.runtime.context import driver_version, open_context
 
         driver_version()  # with no driver, fail before the slow import
         with ThreadPoolExecutor(1) as pool:
-            context = pool.submit(open_context, index)  # CuPy and the planner are imported meanwhile
+            context = pool.submit(open_context, index)
             import sdcli.kernels.cuda.runtime.executor  # noqa: F401
             from sdcli.kernels.cuda.runtime.driver import Driver
     except ModuleNotFoundError as error:
         remedy = "install sdcli with its cuda12 or cuda13 extra, whichever `nvidia-smi` shows"
         raise DeviceError(f"the CUDA packages are missing ({error}): {remedy}") from error
-    return Driver(context.result(), arch)
+    context.result()
+    return Driver
 
 
 def offline_planner(arch: str, max_bytes: int | None = None) -> Planner:

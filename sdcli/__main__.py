@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
+from contextlib import suppress
 from time import monotonic
 from typing import NoReturn
 
@@ -12,9 +14,9 @@ _CLEAN_UP_SECONDS = 1.0
 
 
 def main() -> NoReturn:
-    # Imports and plans make many objects and almost no garbage, so collecting is rarer, and left out at the exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    gc.set_threshold(50_000)  # imports and plans make many objects, and almost no garbage
+    statuses: list[int] = []
+    atexit.register(_leave, statuses)  # the first to be registered runs last
     stops: list[float] = []
 
     def stop(*_: object) -> None:
@@ -30,10 +32,22 @@ def main() -> NoReturn:
         from sdcli.commands import app
 
         app.main()
-    except BaseException:  # an interrupted import can raise any error
+    except BaseException as error:  # an interrupted import can raise any error
         if stops:
+            statuses.append(130)
             sys.exit(130)
+        if isinstance(error, SystemExit) and isinstance(error.code, int):
+            statuses.append(error.code)
         raise
+
+
+def _leave(statuses: list[int]) -> None:
+    """Threads have ended and files are closed. The system frees the rest faster than Python and CUDA would."""
+    with suppress(OSError, ValueError, AttributeError):  # a stream that is broken or closed takes Python's own way
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if statuses:
+            os._exit(statuses[0])
 
 
 if __name__ == "__main__":

@@ -4,13 +4,13 @@ import io
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 from typer._click.exceptions import NoArgsIsHelpError, NoSuchOption, UsageError
 
 from sdcli import __version__
-from sdcli.commands import batch, bench, check, convert, generate, inspect, plan, tune, upscale
 from sdcli.commands.console import failure, print_json, result, terminal
 from sdcli.commands.parsing import add_command
 from sdcli.errors import OUT_OF_MEMORY, RequestError
@@ -18,13 +18,28 @@ from sdcli.kernels.errors import Error
 
 _INTERRUPTED = 130
 
-app = typer.Typer(
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Rich's tables cut options' names short in 80 columns
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog='\b\nTry:  sdcli txt2img -m demo -p "a fox on a blue background"\nMore: sdcli COMMAND --help',
-)
+_EXAMPLES = {
+    "txt2img": [
+        '-m demo -p "a fox on a blue background" -b 4 --grid',
+        '-m sdxl.safetensors -p "a (red:1.2) kite <lora:ink:0.8>"',
+        "-m sdxl.safetensors --from kite.png --steps 40",
+    ],
+    "img2img": [
+        '-i sketch.png -p "an oil painting" --strength 0.6',
+        '-i room.jpg --mask sofa.png -p "a green sofa"',
+    ],
+    "upscale": [
+        "-i photo.jpg --upscale-model RealESRGAN_x4plus.pth",
+        "-i scans -o large --upscale-model 4x-UltraSharp.pth --scale 2",
+    ],
+    "batch": ["prompts.txt -o pictures --steps 30", "jobs.jsonl -o pictures --ray local"],
+    "plan": ["-m seeded:sdxl --arch sm_86 --max-vram 4"],
+    "inspect": ["model.safetensors", "picture.png --json"],
+    "convert": ["sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0"],
+    "check": ["", "--json"],
+    "tune": ["", "--forget"],
+}
+_MODULES = {"txt2img": "generate", "img2img": "generate"}  # the other commands have one of their own name
 
 
 def _print_version(asked: bool) -> None:
@@ -33,45 +48,37 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def sdcli(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """Stable Diffusion on its own CUDA kernels."""
 
 
-add_command(
-    app,
-    generate.txt2img,
-    'txt2img -m demo -p "a fox on a blue background" -b 4 --grid',
-    'txt2img -m sdxl.safetensors -p "a (red:1.2) kite <lora:ink:0.8>"',
-    "txt2img -m sdxl.safetensors --from kite.png --steps 40",
-)
-add_command(
-    app,
-    generate.img2img,
-    'img2img -i sketch.png -p "an oil painting" --strength 0.6',
-    'img2img -i room.jpg --mask sofa.png -p "a green sofa"',
-)
-add_command(
-    app,
-    upscale.upscale,
-    "upscale -i photo.jpg --upscale-model RealESRGAN_x4plus.pth",
-    "upscale -i scans -o large --upscale-model 4x-UltraSharp.pth --scale 2",
-)
-add_command(app, batch.batch, "batch prompts.txt -o pictures --steps 30", "batch jobs.jsonl -o pictures --ray local")
-add_command(app, plan.plan, "plan -m seeded:sdxl --arch sm_86 --max-vram 4")
-add_command(app, inspect.inspect, "inspect model.safetensors", "inspect picture.png --json")
-add_command(app, convert.convert, "convert sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0")
-add_command(app, check.check, "check", "check --json")
-add_command(app, tune.tune, "tune", "tune --forget")
-app.add_typer(bench.app, name="bench")
+def make_app(command: str | None = None) -> typer.Typer:
+    """With that command alone if it is one of ours, since building all their options takes time."""
+    app = typer.Typer(
+        callback=sdcli,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Rich's tables cut options' names short in 80 columns
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        epilog='\b\nTry:  sdcli txt2img -m demo -p "a fox on a blue background"\nMore: sdcli COMMAND --help',
+    )
+    for name in [command] if command in _EXAMPLES else _EXAMPLES:
+        function = getattr(import_module(f"sdcli.commands.{_MODULES.get(name, name)}"), name)
+        add_command(app, function, *(f"{name} {example}".strip() for example in _EXAMPLES[name]))
+    if command not in _EXAMPLES:
+        from sdcli.commands import bench
+
+        app.add_typer(bench.app, name="bench")
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # paths come out as they went in
     terminal.reset()
+    app = make_app(next(iter(sys.argv[1:] if arguments is None else arguments), None))
     try:  # on Windows, Typer would expand ~, $ and * in prompts
         status = app(arguments, prog_name="sdcli", standalone_mode=False, windows_expand_args=False)
     except NoArgsIsHelpError as error:

@@ -56,6 +56,9 @@ def _generate(
     started = perf_counter()
     if "prompt" not in options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
+    from sdcli.pipeline.device import warm_up
+
+    warm_up(loading.get("device", "auto"))
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
     from sdcli.commands.sweep import sweep

@@ -67,6 +67,12 @@ class Device:
         self.close()
 
 
+def warm_up(device: str) -> None:
+    """For a command that will open this device once it has checked its options."""
+    if (settings := DeviceSettings(device=device)).device != "cpu":
+        devices.warm_up(_index(settings))
+
+
 def open_backend(settings: DeviceSettings, notify: Callable[[str], None]) -> "Backend":
     if settings.device != "cpu":
         try:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from sdcli import Request
 from sdcli.commands import console
-from sdcli.commands.app import app
+from sdcli.commands.app import make_app
 from sdcli.commands.foreign_flags import ANSWERS
 from sdcli.pictures.metadata import read_metadata
 from tests.sdcli.references.cases import input_picture
@@ -21,7 +21,7 @@ DRAW = ["txt2img", "-p", "a fox", *QUICK]
 
 
 def commands(group=None, path=()):
-    for name, command in (group or typer.main.get_command(app)).commands.items():
+    for name, command in (group or typer.main.get_command(make_app())).commands.items():
         yield from commands(command, (*path, name)) if hasattr(command, "commands") else [((*path, name), command)]
 
 
