@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar
 
+import numpy as np
+
 from sdcli.kernels.graph import Graph
 from sdcli.kernels.weights import Floats
 
@@ -23,11 +25,27 @@ class Array(Protocol):
 
 @dataclass(frozen=True)
 class Stage:
+    """With several `pictures`, each gets exactly the values that it has alone.
+
+    The graph is still that of one. The outputs, and inputs that are `per_picture` or have several rows, hold row r of
+    picture p at r * pictures + p. The other inputs serve all pictures.
+    """
+
     graph: Graph
     method: Method = "auto"
     leaner: Callable[[], Graph] | None = None  # the same function in less memory, built only if that is short
     spare_bytes: int = 0  # arrays that the caller holds meanwhile, besides one set of inputs and outputs
     precision: Precision = "fp16"
+    per_picture: frozenset[str] = frozenset()
+    pictures: int = 1
+
+    def is_shared(self, name: str, rows: int) -> bool:
+        return rows == 1 and name not in self.per_picture
+
+
+def interleaved(pictures: Sequence[Floats]) -> Floats:
+    """Each picture's rows, in the order that a stage of several pictures has them."""
+    return np.stack(pictures, axis=1).reshape(-1, *pictures[0].shape[1:])
 
 
 @dataclass(frozen=True)
@@ -97,10 +115,13 @@ class Planner(Protocol):
     def durations(self, plan: Any) -> Mapping[str, Duration]:
         """For each stage of a plan that this planner made."""
 
+    def run_seconds(self, name: str, stage: Stage) -> float:
+        """A rough estimate that needs no plan, to compare numbers of pictures by. 0 where several gain nothing."""
+
     def plan(self, stages: Mapping[str, Stage]) -> Plan:
         """Settle methods and memory, or raise MemoryShortage. Reads no weights. Cheap for recently seen graphs.
 
-        The budget is what is free now, and what the back end holds already.
+        The budget is what is free now, and what the back end holds already. Nothing is given up to fit several pictures.
         """
 
 

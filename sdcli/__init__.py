@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 __all__ = [
-    "Cancelled", "Device", "Engine", "Error", "NoticeEvent", "Picture", "ProgressEvent", "Report", "Request", "Result",
-    "UpscaleEngine", "Upscaled", "load", "load_upscaler",
+    "Cancelled", "Device", "Engine", "Error", "NoticeEvent", "Outcome", "Picture", "ProgressEvent", "Report",
+    "Request", "Result", "UpscaleEngine", "Upscaled", "load", "load_upscaler",
 ]  # fmt: skip
 
 # In a checkout, `kernels` and `models` are symbolic links to the folders beside this one. Git for Windows writes files.
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sdcli.errors import Cancelled
     from sdcli.kernels.errors import Error
     from sdcli.pipeline.device import Device
+    from sdcli.pipeline.drawing import Outcome
     from sdcli.pipeline.engine import Engine, Result
     from sdcli.pipeline.events import NoticeEvent, ProgressEvent
     from sdcli.pipeline.picture import Picture
@@ -31,6 +32,7 @@ else:
         "Report": "pipeline.report", "Error": "kernels.errors", "Request": "request", "Cancelled": "errors",
         "Device": "pipeline.device", "NoticeEvent": "pipeline.events", "ProgressEvent": "pipeline.events",
         "load_upscaler": "pipeline.startup", "UpscaleEngine": "pipeline.upscaling", "Upscaled": "pipeline.upscaling",
+        "Outcome": "pipeline.drawing",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

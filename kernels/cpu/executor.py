@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from sdcli.kernels import graph, host
-from sdcli.kernels.backend import Array, Duration, Layer, Loaded, Progress, Stage
+from sdcli.kernels.backend import Array, Duration, Layer, Loaded, Progress, Stage, interleaved
 from sdcli.kernels.cpu import operations
 from sdcli.kernels.cpu.convolution import Lap, convolve
 from sdcli.kernels.cpu.durations import durations
@@ -39,10 +39,13 @@ class CpuBackend:
     def durations(self, plan: CpuPlan) -> dict[str, Duration]:
         return durations(plan)
 
+    def run_seconds(self, name: str, stage: Stage) -> float:
+        return 0
+
     def load(self, plan: CpuPlan, progress: Progress | None = None) -> Loaded:
         """Reads nothing yet: a network's weights are converted when it runs, in place of the last one's."""
         self._weights.keep_only({weight for schedule in plan.schedules.values() for weight in schedule.unpacked})
-        programs = {name: CpuProgram(schedule, self._weights) for name, schedule in plan.schedules.items()}
+        programs = {name: CpuProgram(each, self._weights, plan.stages[name]) for name, each in plan.schedules.items()}
         return Loaded(plan, programs, 0.0)
 
     def upload(self, values: Floats) -> Array:
@@ -127,13 +130,23 @@ class _Stopwatch:
 
 
 class CpuProgram:
-    def __init__(self, schedule: Schedule, weights: _HeldWeights) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, weights: _HeldWeights, stage: Stage) -> None:
+        self._schedule, self._stage = schedule, stage
         self._weights = weights
         # The last run's step-invariant inputs, and the results that depend on nothing else.
         self._step_invariant: dict[Tensor, Floats] = {}
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
+        """Several pictures run in turn: BLAS would sum a larger product in another order."""
+        if (pictures := self._stage.pictures) == 1:
+            return self._outputs(inputs)
+        own = [
+            name for name, x in self._schedule.graph.inputs.items() if not self._stage.is_shared(name, x.shape.batch)
+        ]
+        each = [self._outputs(inputs | {name: inputs[name][p::pictures] for name in own}) for p in range(pictures)]
+        return {name: interleaved([np.asarray(outputs[name]) for outputs in each]) for name in each[0]}
+
+    def _outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         values, _ = self._run(inputs)
         return {name: values[tensor] for name, tensor in self._schedule.graph.outputs.items()}
 

@@ -70,6 +70,7 @@ class Schedule:
 class CpuPlan:
     schedules: Mapping[str, Schedule]
     concessions: Sequence[str]
+    stages: Mapping[str, Stage]
 
     @property
     def layers(self) -> list[Layer]:
@@ -98,7 +99,7 @@ def make_plan(stages: Mapping[str, Stage], budget: int) -> CpuPlan:
             schedule = _schedule(name, stage, schedule.graph, unpack=False)
             concessions.append(f"{name} converts its weights at each use")
         schedules[name] = schedule
-    plan = CpuPlan(schedules, concessions)
+    plan = CpuPlan(schedules, concessions, dict(stages))
     if (peak := plan.memory.peak) > budget:
         raise MemoryShortage(
             f"this job needs {peak / 2**30:.2f} GiB of memory and {budget / 2**30:.2f} GiB are free: "
@@ -129,7 +130,7 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
         live += 0 if tensor in kept else _bytes(tensor)
         peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
         live -= sum(map(_bytes, dying))
-    return Schedule(graph, steps, kept, unpacked, peak + stage.spare_bytes)
+    return Schedule(graph, steps, kept, unpacked, peak + stage.pictures * stage.spare_bytes)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -15,7 +15,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from sdcli.batch.local import Generated, generate
+from sdcli.batch import local
+from sdcli.batch.local import Generated
 from sdcli.batch.tasks import Failure, Task
 from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
@@ -50,7 +51,7 @@ class Worker:
         try:
             with self._engine_lock:
                 self._engine = self._engine or load(**self._options, notify=self._notices.setdefault)
-                outcome = generate(self._engine, task, metadata=self._metadata)
+                (outcome,) = local.generate_all(self._engine, [task], metadata=self._metadata)
             if isinstance(outcome, Generated):
                 outcome = replace(outcome, encode=partial(bytes, outcome.encode()))
         except Error as error:

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from sdcli.batch.tasks import Failure, Task
-from sdcli.errors import OUT_OF_MEMORY
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.engine import Engine
+from sdcli.pipeline.events import Event, ProgressEvent
 from sdcli.pipeline.report import Report
 
 
@@ -21,21 +21,19 @@ class Generated:
     report: Report
 
 
-def generate(engine: Engine, task: Task, *, metadata: bool, progress: Progress | None = None) -> Generated | Failure:
-    try:
-        result = engine.generate(task.request, progress)
-    except Error as error:
-        return Failure(task.line, str(error))
-    except MemoryError:
-        return Failure(task.line, OUT_OF_MEMORY)
-    (picture,) = result.pictures
-    encode = partial(picture.encode, Path(task.file).suffix, metadata=metadata)
-    return Generated(task, encode, picture.image.width * picture.image.height, result.report)
-
-
 def generate_all(
-    engine: Engine, tasks: Sequence[Task], *, metadata: bool, progress: Progress
+    engine: Engine, tasks: Sequence[Task], *, metadata: bool, progress: Progress | None = None
 ) -> Generator[Generated | Failure, None, None]:
     """`progress` follows the first task, which includes the loading."""
-    for task in tasks:
-        yield generate(engine, task, metadata=metadata, progress=progress if task is tasks[0] else None)
+
+    def listen(event: Event) -> None:
+        if progress and isinstance(event, ProgressEvent) and 0 in event.requests:
+            progress(event.task, event.done, event.total)
+
+    for place, result, report in engine.stream_many((task.request for task in tasks), listen=listen):
+        task, report.timings["total_s"] = tasks[place], sum(report.timings.values())
+        if isinstance(result, Error):
+            yield Failure(task.line, str(result))
+        else:
+            encode = partial(result.encode, Path(task.file).suffix, metadata=metadata)
+            yield Generated(task, encode, result.image.width * result.image.height, report)

@@ -13,7 +13,7 @@ from sdcli.commands.options import Given, Json, offer, spread
 from sdcli.commands.parsing import add_command
 from sdcli.errors import RequestError
 from sdcli.request import Request
-from sdcli.settings.load import DeviceSettings, FolderSettings, LoadSettings
+from sdcli.settings.load import DeviceSettings, FolderSettings, GroupSettings, LoadSettings
 from sdcli.settings.speed import ConvMethod
 from sdcli.settings.upscale import UpscaleSettings
 
@@ -42,7 +42,7 @@ _LAYOUT = (
 def _network_command(name: str, stage: Literal["sampling", "decode"], help: str) -> None:
     @spread
     def command(
-        loading: Annotated[Given, offer(LoadSettings, without=[FolderSettings])],
+        loading: Annotated[Given, offer(LoadSettings, without=[FolderSettings, GroupSettings])],
         options: Annotated[Given, offer(Request, "width", "height", "precision")],
         conv_method: Methods = "all",
         profile: Profile = False,

@@ -162,12 +162,14 @@ class PicturesBar(ProgressBar):
 
     def __init__(self, count: int, *, hires: bool) -> None:
         super().__init__()
-        self._count, self._finished = count, 0
+        self.at_once = 1  # pictures that the steps are about
+        self._count, self._finished, self._reached = count, 0, 0.0
         self._passes = ("sampling", "hires") if hires else ("sampling",)
 
     def __call__(self, task: str, done: int, total: int) -> None:
         if self._count > 1 and task in self._passes:
-            self._show_pictures(min((self._passes.index(task) + done / total) / len(self._passes), 0.99))
+            part = (self._passes.index(task) + done / total) / len(self._passes)
+            self._show_pictures(self.at_once * min(part, 0.99))
         elif self._task != "pictures":  # one picture's steps, or loading before the first of several
             self._show(task, done, total)
 
@@ -179,4 +181,5 @@ class PicturesBar(ProgressBar):
         layout = "{l_bar}{bar}| " + f"{self._finished}/{self._count}" + " [{elapsed}<{remaining}]"
         if self._bar is not None and self._task == "pictures":
             self._bar.bar_format = layout  # tqdm's own count would round a picture that is under way
-        self._show("pictures", self._finished + part, self._count, bar_format=layout, smoothing=0, miniters=0)
+        self._reached = max(self._reached, self._finished + part)  # a group's pictures end after all their steps
+        self._show("pictures", self._reached, self._count, bar_format=layout, smoothing=0, miniters=0)

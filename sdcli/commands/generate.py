@@ -12,7 +12,7 @@ from sdcli.commands.earlier import Earlier
 from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.errors import RequestError
-from sdcli.pipeline.events import Listener
+from sdcli.pipeline.events import Event, Listener, ProgressEvent
 from sdcli.request import Request
 from sdcli.settings.output import ExploreSettings, OutputSettings
 from sdcli.settings.repaint import RepaintSettings
@@ -96,7 +96,14 @@ def _generate(
 def _draw(
     engine: "Engine", requests: Sequence[Request], report: "Report", bar: PicturesBar, listen: Listener | None
 ) -> Iterator["Picture"]:
-    for request in requests:
-        for picture in engine.stream(request, report, bar, listen=listen):
-            bar.finish_one()
-            yield picture
+    def follow(event: Event) -> None:
+        if isinstance(event, ProgressEvent):
+            bar.at_once = len(event.requests)
+            bar(event.task, event.done, event.total)
+        if listen:
+            listen(event)
+
+    for outcome in engine.stream_many(requests, listen=follow):
+        picture = outcome.picture(report)
+        bar.finish_one()
+        yield picture

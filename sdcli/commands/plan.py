@@ -13,7 +13,7 @@ from sdcli.commands.pipes import read_piped
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.pipeline.report import MIB
 from sdcli.request import Request, request_from
-from sdcli.settings.load import DeviceSettings, LoadSettings
+from sdcli.settings.load import DeviceSettings, GroupSettings, LoadSettings
 from sdcli.settings.speed import ConvMethod
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def plan(
     """Say if a job fits, and how long it takes. Needs no GPU."""
     request = request_from(read_piped(options))
     from sdcli.pipeline.device import open_planner
+    from sdcli.pipeline.groups import group_size
 
     planner = open_planner(DeviceSettings(**device), notice)
     if request.upscale_model and not (model or request.prompt or request.hires):
@@ -41,12 +42,15 @@ def plan(
     else:
         job = open_engine({"model": "seeded:sd1", **model, **ON_CPU}).job(request)
     try:
-        planned = planner.plan(job.stages)
+        size = group_size(
+            job, planner, request.batch_count, GroupSettings(batch_size=model.get("batch_size")).batch_size
+        )
+        planned = planner.plan(job.stages_for(size))
     except MemoryShortage as error:
         raise MemoryShortage(f"It does not fit on the {planner.name}: {error}") from None
-    seconds = job.estimate(planner.durations(planned))
+    seconds = job.estimate(planner.durations(planned), size)
     if not json:
-        result(_summary(planned, planner.name, planner.budget, seconds, job.runs()))
+        result(_summary(planned, planner.name, planner.budget, seconds, job.runs(), size))
         if layers:
             result(f"\n{_layer_table(planned)}")
         return
@@ -57,7 +61,7 @@ def plan(
     ]
     needs = job.needs(planned)
     answer = {"device": planner.name, "estimate_s": sum(seconds.values()), "budget_mib": planner.budget / MIB}
-    print_json(answer | {"memory": needs.memory, "concessions": needs.concessions, "layers": rows})
+    print_json(answer | {"batch_size": size, "memory": needs.memory, "concessions": needs.concessions, "layers": rows})
 
 
 def _upscale_job(request: Request, upscaler: str) -> "Job":
@@ -72,13 +76,16 @@ def _upscale_job(request: Request, upscaler: str) -> "Job":
     return load_upscaler(upscaler, device="cpu").job(size, request)
 
 
-def _summary(planned: "Plan", device: str, budget: int, seconds: Mapping[str, float], runs: Mapping[str, int]) -> str:
+def _summary(
+    planned: "Plan", device: str, budget: int, seconds: Mapping[str, float], runs: Mapping[str, int], at_once: int
+) -> str:
     memory = planned.memory
     verdict = [
         f"It fits on the {device}{', at a cost in speed' if planned.concessions else ''}.",
         f"Memory: {_gib(memory.peak)} of the {_gib(budget)} that it may use"
         + (f", and {_gib(memory.host)} on the host." if memory.host else "."),
         f"Time:   about {_two_figures(sum(seconds.values()))} s for a picture, once the model is loaded.",
+        *([f"Batch:  {at_once} pictures at once."] if at_once > 1 else []),
         *concession_lines(planned.concessions),
     ]
     stages = [(name, str(runs[name]), f"{seconds[name]:,.3f}", _mib(size)) for name, size in memory.stages.items()]

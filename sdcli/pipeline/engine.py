@@ -1,13 +1,14 @@
 """A model on a device."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 
-from sdcli.errors import NumericError
+from sdcli.errors import Cancelled
 from sdcli.kernels.backend import Plan, Progress
+from sdcli.kernels.errors import Error
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
@@ -16,7 +17,9 @@ from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
 from sdcli.pipeline.choices import chosen, templates_of, without_wildcards
 from sdcli.pipeline.device import Device
+from sdcli.pipeline.drawing import Drawer, Drawing, Outcome
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
+from sdcli.pipeline.groups import as_failure, group_key, group_size
 from sdcli.pipeline.job import Job, graph_cache
 from sdcli.pipeline.picture import Picture, UsedFile
 from sdcli.pipeline.recipe import steps_for
@@ -49,8 +52,9 @@ class Engine:
         wildcards: Path | None,
         model_options: Mapping[str, str],
         notify: Callable[[str], None],
+        batch_size: int | None = None,
     ) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self.batch_size = model, device, batch_size
         self._loras, self._model_options, self._notify = loras, model_options, notify
         self._reader, self._graphs = PromptReader(model, embeddings), graph_cache()
         self._wildcards = partial(Wildcards, wildcards)
@@ -70,8 +74,14 @@ class Engine:
         *,
         listen: Listener | None = None,
     ) -> Iterator[Picture]:
-        """The pictures one by one, holding none of them. What they take is added to `report`."""
-        report = report or Report()
+        """The pictures one by one, holding only their group. What they take is added to `report`."""
+        for outcome in self.stream_many([request], progress, listen=listen):
+            yield outcome.picture(report)
+
+    def stream_many(
+        self, requests: Iterable[Request], progress: Progress | None = None, *, listen: Listener | None = None
+    ) -> Iterator[Outcome]:
+        """Each picture or its error, in order. Neighbours that differ only in prompts and seeds may share the card."""
 
         def emit(event: Event) -> None:
             if isinstance(event, NoticeEvent):
@@ -81,50 +91,45 @@ class Engine:
             if listen:
                 listen(event)
 
-        tell_once = cache(lambda text: emit(NoticeEvent(text)))
-        with report.timing("load"):
-            repainting = read_repainting(request, self.model.settings.size, tell_once)
-        for each in without_wildcards(request, self._wildcards(tell_once)):
-            yield from self._pictures(each, repainting, report, emit, tell_once)
+        drawer = Drawer(self.device, self.batch_size, self._model_options, emit)
+        for _, alike in groupby(enumerate(requests), lambda placed: group_key(placed[1])):
+            yield from drawer.outcomes(self._drawings(alike, emit))
 
-    def _pictures(
-        self,
-        request: Request,
-        repainting: Repainting | None,
-        report: Report,
-        emit: Listener,
-        notify: Callable[[str], None],
-    ) -> Iterator[Picture]:
+    def _drawings(self, alike: Iterable[tuple[int, Request]], emit: Listener) -> Iterator[Drawing | Outcome]:
+        """Requests of one key have the same input picture, which is read once."""
+        repainting, about_input = None, list[str]()
+        for place, request in alike:
+            report, notify = Report(), _telling_once(emit, place)
+            try:
+                with report.timing("load"):
+                    repainting = repainting or read_repainting(request, self.model.settings.size, about_input.append)
+                for text in about_input:
+                    notify(text)
+                for each in without_wildcards(request, self._wildcards(notify)):
+                    yield from self._drawings_of(place, each, repainting, report, notify)
+                    report = Report()
+            except Cancelled:
+                raise
+            except (Error, MemoryError) as error:
+                yield Outcome(place, as_failure(error), report)
+
+    def _drawings_of(
+        self, place: int, request: Request, repainting: Repainting | None, report: Report, notify: Callable[[str], None]
+    ) -> Iterator[Drawing]:
         with report.timing("load"):
-            settle_with_loras = self._settling(request)
+            settle_with_loras = partial(self._settling(request), notify=notify, repainting=repainting)
         with report.timing("text"):
-            settled = settle_with_loras(request, notify=notify, repainting=repainting)
+            settled = settle_with_loras(request)
         with report.timing("compile"):
             job = self._job(settled)
         used = self._used_files(settled)
-
-        def draw(job: Job, single: Request) -> Picture:
-            seed = single.seed or 0
-            with _unchanged(used):
-                runner = job.load(self.device, report, emit)
-                sources = [each.source() for each in used]  # starts now that the files are in the page cache
-                image = job.run(runner, seed, single.subseed or 0)
-                return Picture(image, seed, single, sources, self._model_options, bool(request.scheduler))
-
         for index in range(request.batch_count):
             single = settled.request.single(index)
-            try:
-                yield draw(job, single)
-                continue
-            except NumericError as error:  # it holds arrays on the device, so the second try waits until it is gone
-                if not error.half_sums:
-                    raise
-            notify(f"Seed {single.seed} gave NaN or infinity with sums in fp16, so it is drawn again in fp32 sums.")
-            report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
-            single = replace(single, precision="fp32-sums")
-            with report.timing("compile"):
-                again = self._job(settle_with_loras(single, notify=lambda repeated: None, repainting=repainting))
-            yield draw(again, single)
+            yield Drawing(
+                place, job, single.seed or 0, single.subseed or 0, Report() if index else report, request=single,
+                used=used, chose_schedule=bool(request.scheduler), notify=notify,
+                job_for=lambda changed: self._job(settle_with_loras(changed, notify=lambda repeated: None)),
+            )  # fmt: skip
 
     def settle(self, request: Request) -> Request:
         """The request with this model's defaults written out, and a seed drawn if it has none. Wildcards stay."""
@@ -144,8 +149,8 @@ class Engine:
 
     def plan(self, request: Request) -> Plan:
         """Each layer's method and the memory needed, or MemoryShortage. Loads no weights."""
-        stages = self.job(request).stages
-        plan: Plan = self.device.backend.plan(stages)
+        job, backend = self.job(request), self.device.backend
+        plan: Plan = backend.plan(job.stages_for(group_size(job, backend, request.batch_count, self.batch_size)))
         return plan
 
     def checker(self) -> Checker:
@@ -177,12 +182,9 @@ class Engine:
         ]
 
 
-@contextmanager
-def _unchanged(used: list[UsedFile]) -> Iterator[None]:
-    """A file that is overwritten meanwhile gives wrong values. That is then the error, whatever else failed."""
-    try:
-        yield
-    finally:
-        for each in used:
-            for file in each.files:
-                file.check()
+def _telling_once(emit: Listener, place: int) -> Callable[[str], None]:
+    @cache
+    def notify(text: str) -> None:
+        emit(NoticeEvent(text, (place,)))
+
+    return notify

@@ -18,11 +18,13 @@ class ProgressEvent:
     total: int
     estimate: Callable[[], "Floats"] | None = None  # fetches the clean latent as the sampler now expects it
     start_estimate: Callable[[], Callable[[], "Floats"]] | None = None  # the same, with the waiting left for later
+    requests: tuple[int, ...] = ()  # for each picture that it is about, the place of its request in the call
 
 
 @dataclass(frozen=True)
 class NoticeEvent:
     text: str
+    requests: tuple[int, ...] = ()
 
 
 Event = ProgressEvent | NoticeEvent

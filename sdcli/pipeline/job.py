@@ -1,10 +1,10 @@
-"""A job is a list of steps. It plans their graphs together, and runs them for one seed after another."""
+"""A job is a list of steps. It plans their graphs together."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache, partial
-from typing import ClassVar
+from functools import cache, cached_property, lru_cache, partial
+from typing import ClassVar, Self
 
 import numpy as np
 from PIL import Image
@@ -51,17 +51,23 @@ class Runner:
     plan: Plan | None
     report: Report
     emit: Listener
+    pictures: int = 1  # that the stages of joint steps take at once
+
+    def start(self, stage: str, **inputs: Floats) -> dict[str, Array]:
+        return self.programs[stage](**{name: self.backend.upload(values) for name, values in inputs.items()})
 
     def call(self, stage: str, **inputs: Floats) -> dict[str, Floats]:
-        outputs = self.programs[stage](**{name: self.backend.upload(values) for name, values in inputs.items()})
-        return {name: self.download(stage, array) for name, array in outputs.items()}
+        return {name: self.download(stage, array) for name, array in self.start(stage, **inputs).items()}
 
     def download(self, stage: str, array: Array) -> Floats:
         values = self.backend.download(array)
         if not np.isfinite(values).all():
-            layers = self.plan.layers if self.plan else ()
-            raise NumericError(stage, any(layer.half_sums for layer in layers if layer.stage == stage))
+            raise self.overflow(stage)
         return values
+
+    def overflow(self, stage: str) -> NumericError:
+        layers = self.plan.layers if self.plan else ()
+        return NumericError(stage, any(layer.half_sums for layer in layers if layer.stage == stage))
 
 
 class Step:
@@ -79,22 +85,72 @@ class Step:
     def run(self, state: State, runner: Runner) -> State:
         raise NotImplementedError
 
+    def timing(self, report: Report) -> AbstractContextManager[None]:
+        return report.timing(self.category) if self.category else nullcontext()
+
+
+class QueuedStep(Step):
+    """Leaves the waiting for later, so that the device can work on the next picture of a group meanwhile."""
+
+    def start(self, state: State, runner: Runner) -> Callable[[], State]:
+        raise NotImplementedError
+
+    def run(self, state: State, runner: Runner) -> State:
+        return self.start(state, runner)()
+
+
+class JointStep(Step):
+    """Can take the pictures of a group at once, in those of its stages that have inputs for each picture."""
+
+    uses_seed = True
+
+    @property
+    def likeness(self) -> Hashable:
+        """What must be equal for that, besides the stages and all settings but the prompts and seeds."""
+        raise NotImplementedError
+
+    def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
+        """There may be fewer members than `runner.pictures`. This step is the first one's."""
+        raise NotImplementedError
+
+    def run(self, state: State, runner: Runner) -> State:
+        (result,) = self.run_together([(self, state)], runner)
+        if isinstance(result, NumericError):
+            raise result
+        return result
+
 
 class Job:
     def __init__(self, steps: Sequence[Step], graphs: Graphs, image: Image.Image | None = None) -> None:
-        self._steps, self._start = list(steps), State() if image is None else State(image=image)
+        self.steps, self.start = steps, State() if image is None else State(image=image)
+        self.first_seeded = next((place for place, step in enumerate(steps) if step.uses_seed), len(steps) - 1)
+        self.shared: State | None = None  # what the steps before that one gave, which is the same for every seed
         needs = [(name, stage, step) for step in steps for name, stage in step.stages(graphs).items()]
         self.stages = {name: stage for name, stage, _ in needs}  # in the order in which they first run
         self._categories = {name: step.category for name, _, step in needs}
         self._uses = [(step, name) for name, _, step in needs]
 
+    @cached_property
+    def likeness(self) -> Hashable:
+        joint = (step.likeness for step in self.steps if isinstance(step, JointStep))
+        return *self.stages.items(), *map(type, self.steps), *joint
+
+    def stages_for(self, pictures: int) -> dict[str, Stage]:
+        return {
+            name: replace(stage, pictures=pictures) if stage.per_picture and pictures > 1 else stage
+            for name, stage in self.stages.items()
+        }
+
     def runs(self) -> dict[str, int]:
         """How often each stage runs for one picture."""
         return {stage: sum(step.runs(name) for step, name in self._uses if name == stage) for stage in self.stages}
 
-    def estimate(self, durations: Mapping[str, Duration]) -> dict[str, float]:
-        """Each stage's seconds for one picture."""
-        return {name: durations[name].setup + runs * durations[name].run for name, runs in self.runs().items()}
+    def estimate(self, durations: Mapping[str, Duration], pictures: int = 1) -> dict[str, float]:
+        """Each stage's seconds for one picture, from a plan for so many at once."""
+        return {
+            name: (durations[name].setup + runs * durations[name].run) / stage.pictures
+            for (name, stage), runs in zip(self.stages_for(pictures).items(), self.runs().values(), strict=True)
+        }
 
     def needs(self, plan: Plan) -> Report:
         """A plan's memory and concessions. The stages of one category count as the largest of them."""
@@ -104,27 +160,22 @@ class Job:
             report.memory[f"{name}_mib"] = max(round(size / MIB, 2), report.memory.get(f"{name}_mib", 0))
         return report
 
-    def load(self, device: Device, report: Report, emit: Listener) -> Runner:
-        """Call it before each `run`, since another job may have used the device meanwhile."""
+    def load(self, device: Device, report: Report, emit: Listener, pictures: int = 1) -> Runner:
+        """Call it before each picture, since another job may have used the device meanwhile."""
         with report.timing("load"):
             report.device = device.backend.name
         if not self.stages:
             return Runner(device.backend, {}, None, report, emit)
-        plan, programs = device.load(self.stages, report, lambda *progress: _tell(emit, *progress))
+        plan, programs = device.load(self.stages_for(pictures), report, lambda *progress: _tell(emit, *progress))
         report.add(self.needs(plan))
-        return Runner(device.backend, programs, plan, report, emit)
+        return Runner(device.backend, programs, plan, report, emit, pictures)
 
-    def run(self, runner: Runner, seed: int, subseed: int = 0) -> Image.Image:
-        def take(step: Step, state: State) -> State:
-            with runner.report.timing(step.category) if step.category else nullcontext():
-                return step.run(state, runner)
-
-        while self._steps[1:] and not self._steps[0].uses_seed:
-            self._start = take(self._steps[0], self._start)
-            del self._steps[0]
-        state = replace(self._start, seed=seed, subseed=subseed)
-        for step in self._steps:
-            state = take(step, state)
+    def run(self, runner: Runner) -> Image.Image:
+        """For a job that has no seed. Others run in groups."""
+        state = self.start
+        for step in self.steps:
+            with step.timing(runner.report):
+                state = step.run(state, runner)
         return state.image
 
 

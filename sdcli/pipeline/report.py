@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 
 MIB = 2**20
@@ -28,6 +28,11 @@ class Report:
             yield
         finally:
             self.timings[f"{name}_s"] = self.timings.get(f"{name}_s", 0) + perf_counter() - start
+
+    def share(self, pictures: int) -> "Report":
+        """For one of so many that were drawn at once."""
+        timings = {name: seconds / pictures for name, seconds in self.timings.items()}
+        return replace(self, steps=self.steps // pictures, timings=timings)
 
     def add(self, other: "Report") -> None:
         self.device = other.device or self.device

@@ -60,6 +60,7 @@ def load(
         embeddings=embeddings,
         wildcards=settings.wildcards_dir,
         model_options=recorded,
+        batch_size=settings.batch_size,
         notify=notify,
     )
 

@@ -85,7 +85,7 @@ class UpscaleEngine:
             with report.timing("compile"):
                 job = self.job(image.size, speed, scale, image)
             try:
-                return job.run(job.load(self.device, report, emit), 0)
+                return job.run(job.load(self.device, report, emit))
             finally:
                 for file in self.model.files:
                     file.check()

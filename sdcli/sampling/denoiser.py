@@ -64,14 +64,14 @@ class Denoiser:
         assert self._latest is not None
         return self._denoised(self._latest.x, self._latest.sigma, [(1, self._latest.negative)])
 
-    def estimate(self) -> Floats:
-        """The last call's result, on the host."""
+    def estimate(self, pictures: int | None = None) -> Floats:
+        """The last call's result for the first so many, on the host."""
         assert self._latest is not None
-        return self.backend.download(self._latest.denoised)
+        return self.backend.download(self._latest.denoised[:pictures])
 
-    def start_estimate(self) -> Callable[[], Floats]:
+    def start_estimate(self, pictures: int | None = None) -> Callable[[], Floats]:
         assert self._latest is not None
-        return self.backend.start_download(self._latest.denoised)
+        return self.backend.start_download(self._latest.denoised[:pictures])
 
     def _denoised(self, x: Array, sigma: float, outputs: Sequence[Term]) -> Array:
         mix, spread = self.backend.weighted_sum, hypot(sigma, 1)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from sdcli.errors import RequestError
 from sdcli.settings.declare import Group, Setting
 
+MAX_BATCH_SIZE = 64
 _Unrecorded = partial(Setting, recorded=False)
 
 
@@ -76,5 +77,18 @@ class DeviceSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadSettings(DeviceSettings, FolderSettings, ModelSettings):
+class GroupSettings(Group):
+    title = "Device"
+
+    batch_size: Annotated[
+        int | None,
+        _Unrecorded(
+            "Pictures on the card at once. It changes no pixel. Default: what is fastest and fits.",
+            range=(1, MAX_BATCH_SIZE),
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(GroupSettings, DeviceSettings, FolderSettings, ModelSettings):
     pass

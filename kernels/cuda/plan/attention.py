@@ -1,5 +1,6 @@
 """Launches of the attention kernels."""
 
+from collections.abc import Iterable
 from math import e, log2
 
 from sdcli.kernels.cuda.plan.card import Card
@@ -11,15 +12,23 @@ WAVE_COSTS = {2: 1.0, 3: 1.22, 4: 1.65}  # by warpgroups in a block, as measured
 WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 
 
-def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> Launch:
-    """All views are flattened."""
+def attend(
+    card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None, pictures: int = 1
+) -> Launch:
+    """All views are flattened. The tile of keys fixes the order of sums, so it is that of one of the pictures."""
     head, is_short = q.channels // op.heads, k.width - op.extra_keys <= PROMPT_KEYS
     is_large = head > 160
     tied, extra = is_large and k == v, op.extra_keys > 0
     hopper = card.is_hopper and not op.causal and (not is_large or (tied and head in (256, 512)))
     if hopper:
-        slabs, warpgroups = 2 if is_large else 1, _warpgroups(card, head, q.batch * op.heads, q.width)
-        keys = 32 if is_large else PROMPT_KEYS if is_short else 128 if head <= 80 and warpgroups < 4 else 64
+        keys_for = {  # by warpgroups
+            count: 32 if is_large else PROMPT_KEYS if is_short else 128 if head <= 80 and count < 4 else 64
+            for count, widest in WIDEST_HEADS.items()
+            if head <= widest
+        }
+        keys = keys_for[_warpgroups(card, keys_for, ceil_div(q.batch, pictures) * op.heads, q.width)]
+        suitable = [count for count in keys_for if keys_for[count] == keys]
+        slabs, warpgroups = 2 if is_large else 1, _warpgroups(card, suitable, q.batch * op.heads, q.width)
         rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups, extra)
     else:
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
@@ -50,13 +59,13 @@ def attend(card: Card, op: Attention, q: View, k: View, v: View, out: View, key_
     return Launch(kernel, (min(items, card.multiprocessors),), 128 * (warpgroups + 1), fields, card.shared_bytes)
 
 
-def _warpgroups(card: Card, head: int, heads: int, queries: int) -> int:
+def _warpgroups(card: Card, counts: Iterable[int], heads: int, queries: int) -> int:
     """More of them overlap softmax and products better, if their registers suffice and the waves come out even."""
 
     def cost(warpgroups: int) -> float:
         return ceil_div(heads * ceil_div(queries, 64 * warpgroups), card.multiprocessors) * WAVE_COSTS[warpgroups]
 
-    return min((count for count in WAVE_COSTS if head <= WIDEST_HEADS[count]), key=cost)
+    return min(counts, key=cost)
 
 
 def _strips(card: Card, heads: int, queries: int) -> int:

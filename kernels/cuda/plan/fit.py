@@ -9,7 +9,7 @@ from sdcli.kernels.backend import Layer, Memory, Method, Precision, Stage
 from sdcli.kernels.cuda.plan.card import GIB, MIB
 from sdcli.kernels.cuda.plan.launch import ceil_div
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
-from sdcli.kernels.cuda.plan.stage import ANY_SIZE, FusedGraph, StagePlan
+from sdcli.kernels.cuda.plan.stage import ANY_SIZE, BatchGraph, FusedGraph, StagePlan
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.kernels.graph import Graph
 
@@ -70,6 +70,26 @@ def _footprint(plan: StagePlan) -> int:
     return _scratch(plan) + total_bytes(plan.resident)
 
 
+def plan_batch(graphs: Mapping[str, FusedGraph | BatchGraph], stages: Mapping[str, Stage], budget: int) -> JobPlan:
+    """Only the fastest plans will do: under any other budget, a picture alone would be summed in another order."""
+    spare = {name: stage.pictures * stage.spare_bytes for name, stage in stages.items()}
+    job = JobPlan({name: graph.fastest for name, graph in graphs.items()}, spare)
+    if job.memory.peak > budget:
+        raise MemoryShortage(
+            f"{max(stage.pictures for stage in stages.values())} pictures at once need {_needed(job)} on the card, "
+            f"and {_allowed(budget)} may be used: lower --batch-size, or leave it out"
+        )
+    return job
+
+
+def _needed(job: JobPlan) -> str:
+    return f"{ceil_div(100 * job.memory.peak, GIB) / 100:.2f} GiB"
+
+
+def _allowed(budget: int) -> str:
+    return f"{100 * (budget + 1) // GIB / 100:.2f} GiB"  # the cap was rounded down to bytes
+
+
 def plan_job(fuser: Fuser, stages: Mapping[str, Stage], budget: int, host_budget: int) -> JobPlan:
     graphs = {name: fuser(name, stage.graph, stage.method, stage.precision) for name, stage in stages.items()}
     spare = {name: stage.spare_bytes for name, stage in stages.items()}
@@ -86,10 +106,10 @@ def plan_job(fuser: Fuser, stages: Mapping[str, Stage], budget: int, host_budget
     plans = {name: _alone(fuser, name, stage, room) for name, stage in stages.items()}
     turns = ("one network on the card at a time",) if len(stages) > 1 else ()
     job = JobPlan(plans, spare, True, turns + _concessions(plans, graphs))
-    allowed = f"{100 * (budget + 1) // GIB / 100:.2f} GiB"  # the cap was rounded down to bytes
+    allowed = _allowed(budget)
     if job.memory.peak > budget:
         raise MemoryShortage(
-            f"this job needs at least {ceil_div(100 * job.memory.peak, GIB) / 100:.2f} GiB on the card, and {allowed} "
+            f"this job needs at least {_needed(job)} on the card, and {allowed} "
             "may be used: make the picture smaller, close other programs, or raise --max-vram"
         )
     if job.memory.host > host_budget:

@@ -185,10 +185,10 @@ def _merge(nodes: Nodes, group: list[tuple[Tensor, Product]]) -> None:
 
 
 def unrepeated(nodes: Nodes, tensor: Tensor) -> Tensor:
-    """The single image of which a tensor is a broadcast view, or the tensor itself."""
+    """The images that a tensor repeats, or the tensor itself."""
     match nodes[tensor]:
-        case Plain(Resample(1, 0), (image,)) if image.shape.batch == 1:
-            return image
+        case Plain(Resample(1, 0), (images,)):
+            return images
     return tensor
 
 

@@ -35,12 +35,14 @@ class Lowering:
         step_invariant: Collection[Tensor],
         choices: Mapping[Tensor, Choice],
         streamed: Collection[WeightLayout] = (),
+        pictures: int = 1,
     ) -> None:
         self.hoisted: list[Launch] = []
         self.launches: list[Launch] = []
         self.layouts: dict[WeightLayout, None] = {}  # in order of first use
         self.reread: set[Block] = set()  # once for each tile of queries: the last thing to put across the bus
         self._card, self._stage, self._nodes, self._streamed = card, stage, nodes, streamed
+        self._pictures = pictures
         self._name = ""  # of the last weight met, which also names the passes that follow it
         self._views: dict[Tensor, View] = {}
         self._homes = find_homes(nodes)
@@ -49,6 +51,7 @@ class Lowering:
         self.inputs = {name: self._floats[tensor] for name, tensor in graph.inputs.items()}
         self._row_moments: dict[Tensor, Moments] = {}
         self._channel_moments: dict[Tensor, ChannelMoments] = {}
+        self._wants_rows, self._wants_channels = wanted_moments(nodes)
         self._find_readers(graph)
 
         for tensor, node in nodes.items():
@@ -77,9 +80,8 @@ class Lowering:
             )
 
     def _find_readers(self, graph: Graph) -> None:
-        """Which tensors are read as fp16, and which products must emit moments."""
+        """Which tensors are read as fp16."""
         self._read_as_halves = set(graph.outputs.values())
-        self._wants_rows, self._wants_channels = set[Tensor](), set[Tensor]()
         for tensor, node in reversed(self._nodes.items()):
             inputs = node.inputs
             match node:
@@ -89,11 +91,6 @@ class Lowering:
                     inputs = ()
                 case Plain(ops.Attention()):
                     inputs = inputs[:3]
-                case Product(layer_norm=ops.LayerNorm(), sources=sources):
-                    self._wants_rows.add(unrepeated(self._nodes, sources[0]))
-                case Product(group_norm=ops.GroupNorm() as norm, sources=sources) | Normalize(norm, sources):
-                    if _has_even_groups(norm):
-                        self._wants_channels.update(unrepeated(self._nodes, source) for source in sources)
             self._read_as_halves.update(inputs)
 
     def _layer(
@@ -155,7 +152,7 @@ class Lowering:
             case ops.Slice(start, step):
                 pixels = views[0].part((*start[:3], 0), tensor.shape, step)
                 out = self._channels(pixels, start[3], tensor.channels)
-            case ops.Resample() if unrepeated(self._nodes, tensor) is not tensor:
+            case ops.Resample(1, 0) if views[0].batch == 1:
                 out = views[0]._replace(image_stride=0, batch=out.batch)
             case ops.Resample():
                 self._emit("resample", elementwise.pointwise(views, out, resample=op))
@@ -196,7 +193,7 @@ class Lowering:
                 q, k, v = map(self._flat, views[:3])
                 self.reread |= {k.data.block, v.data.block}
                 key_counts = self._floats[inputs[3]] if inputs[3:] else None
-                launch = attend(self._card, op, q, k, v, out.flattened(), key_counts)
+                launch = attend(self._card, op, q, k, v, out.flattened(), key_counts, self._pictures)
                 flop, half_sums = ops.textbook_flop(tensor), self._card.gains_by_half_sums
                 us = estimates.attention_us(self._card, flop, heads * q.shape.rows * k.width)
                 detail = f"{heads} heads of {q.channels // heads}, {q.width} x {k.width}"
@@ -217,8 +214,20 @@ class Lowering:
             if moments is None:
                 launch, moments = norms.channel_moments(self._views[image])
                 self._emit("moments", launch, 2 * prod(image.shape))
-            found.append(moments if image is source else moments._replace(moments=_for_all(moments.moments)))
+            found.append(moments._replace(moments=self._repeated(moments.moments, image, source)))
         return Groups(norm, fields, _joined(sources), found)
+
+    def _repeated(self, moments: Moments, images: Tensor, repeats: Tensor) -> Moments:
+        """The moments of the images, for each of their repeats."""
+        if images is repeats:
+            return moments
+        if images.shape.batch == 1:
+            return moments._replace(image_stride=0)
+        shape = ops.Shape(repeats.shape.batch // images.shape.batch, 1, images.shape.batch * moments.image_stride, 2)
+        out = View.floats(shape)
+        source = out._replace(data=moments.data, image_stride=0)
+        self._emit("copy", elementwise.convert(source, out, 2, ("float", "float")))
+        return moments._replace(data=out.data)
 
     def _affine(self, groups: Groups) -> Address:
         """A group norm's scale and shift for each image and channel."""
@@ -290,8 +299,8 @@ class Lowering:
         fields |= epilogue | dict(affine=affine)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
-            rows = self._row_moments[image]
-            fields |= dict(input_rows=rows if image is node.sources[0] else _for_all(rows), eps=node.layer_norm.eps)
+            rows = self._repeated(self._row_moments[image], image, node.sources[0])
+            fields |= dict(input_rows=rows, eps=node.layer_norm.eps)
         if tensor in self._wants_rows:
             parts = ceil_div(problem.columns, choice.tile.columns if choice.splits == 1 else JOIN_COLUMNS)
             rows = Moments(Address(Buffer(8 * out.shape.rows * parts)), out.width * parts, parts)
@@ -339,13 +348,22 @@ class Lowering:
         return result
 
 
+def wanted_moments(nodes: Nodes) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors whose products must emit moments: of rows, and of channels."""
+    rows, channels = set[Tensor](), set[Tensor]()
+    for node in nodes.values():
+        match node:
+            case Product(layer_norm=ops.LayerNorm(), sources=sources):
+                rows.add(unrepeated(nodes, sources[0]))
+            case Product(group_norm=ops.GroupNorm() as norm, sources=sources) | Normalize(norm, sources):
+                if _has_even_groups(norm):
+                    channels.update(unrepeated(nodes, source) for source in sources)
+    return rows, channels
+
+
 def _has_even_groups(norm: ops.GroupNorm) -> bool:
     """A product's moments cover pairs of channels."""
     return norm.scale.shape[0] // norm.groups % 2 == 0
-
-
-def _for_all(moments: Moments) -> Moments:
-    return moments._replace(image_stride=0)
 
 
 def _joined(sources: Sequence[Tensor]) -> ops.Shape:

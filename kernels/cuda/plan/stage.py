@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sdcli.kernels.backend import Layer, Method, Precision
+from sdcli.kernels.backend import Layer, Method, Precision, Stage
+from sdcli.kernels.cuda.plan.batch import Widened, retiled, run_us
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.choose import Chooser, live_bytes
 from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for, step_invariant_tensors
 from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
-from sdcli.kernels.cuda.plan.lower import Lowering
-from sdcli.kernels.cuda.plan.nodes import Product
+from sdcli.kernels.cuda.plan.lower import Lowering, wanted_moments
+from sdcli.kernels.cuda.plan.nodes import Nodes, Product
 from sdcli.kernels.cuda.plan.place import lifetimes, place
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Input, Tensor
@@ -58,15 +59,23 @@ class FusedGraph:
 
     def __init__(self, card: Card, name: str, graph: Graph, method: Method, precision: Precision) -> None:
         card = card.with_fp32_sums() if precision == "fp32-sums" else card
-        self._card, self._name, self._graph = card, name, graph
+        self.card, self.name, self._graph = card, name, graph
         self.nodes = fuse(graph, fusions_for(method))
         self._step_invariant = step_invariant_tensors(self.nodes)
-        self.problems = {out: Problem.of(node, out) for out, node in self.nodes.items() if isinstance(node, Product)}
+        self.problems = _problems(self.nodes)
         self._chooser = Chooser(card, self.problems, live_bytes(self.nodes, self._step_invariant), method)
 
     @cached_property
+    def fastest_choices(self) -> dict[Tensor, Choice]:
+        return self._chooser.choices(self._chooser.peaks[-1])
+
+    @cached_property
     def fastest(self) -> StagePlan:
-        return self.plan(self._chooser.choices(self._chooser.peaks[-1]))
+        return self.plan(self.fastest_choices)
+
+    @cached_property
+    def run_us(self) -> float:
+        return run_us(self.card, self.nodes, self._step_invariant, self.problems, self.fastest_choices)
 
     @cached_property
     def leanest(self) -> StagePlan:
@@ -96,26 +105,64 @@ class FusedGraph:
         largest: int = ANY_SIZE,
     ) -> StagePlan:
         """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
-        lowered = Lowering(self._card, self._name, self._graph, self.nodes, self._step_invariant, choices, streamed)
-        for launches in (lowered.hoisted, lowered.launches):
-            _start_transfers(launches, window)
+        lowered = Lowering(self.card, self.name, self._graph, self.nodes, self._step_invariant, choices, streamed)
+        return _placed(self._graph, choices, lowered, streamed, window, largest)
 
-        step_invariant = frozenset(
-            name for name, x in self._graph.inputs.items() if isinstance(x.op, Input) and x.op.step_invariant
+
+class BatchGraph:
+    """A fused graph's fastest plan, for several pictures."""
+
+    def __init__(self, alone: FusedGraph, stage: Stage) -> None:
+        self._card, self._name, self._pictures = alone.card, alone.name, stage.pictures
+        self._wide = wide = Widened(stage, alone.nodes)
+        self._step_invariant, problems = step_invariant_tensors(wide.nodes), _problems(wide.nodes)
+        rows, channels = wanted_moments(wide.nodes)
+        choices = ((wide.tensors[tensor], choice) for tensor, choice in alone.fastest_choices.items())
+        self._choices = {
+            out: retiled(self._card, problems[out], choice, out in rows, out in channels) for out, choice in choices
+        }
+        self.run_us = run_us(self._card, wide.nodes, self._step_invariant, problems, self._choices)
+
+    @cached_property
+    def fastest(self) -> StagePlan:
+        graph, nodes = self._wide.graph, self._wide.nodes
+        lowered = Lowering(
+            self._card, self._name, graph, nodes, self._step_invariant, self._choices, (), self._pictures
         )
-        blocks = {name: view.data.block for name, view in lowered.inputs.items()}
-        outputs = [view.data.block for view in lowered.outputs.values()]
-        spans = lifetimes(
-            lowered.hoisted, lowered.launches, [blocks[name] for name in step_invariant], blocks.values(), outputs
-        )
-        weights = {t.target for launch in (*lowered.hoisted, *lowered.launches) for t in launch.awaits}
-        kept = weights | lowered.reread if largest else weights
-        on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in kept}
-        on_card = {block: span for block, span in spans.items() if block not in on_host}
-        return StagePlan(
-            self._graph, choices, lowered.hoisted, lowered.launches, lowered.inputs, step_invariant, lowered.outputs,
-            list(lowered.layouts), streamed, *place(on_card), *place(on_host),
-        )  # fmt: skip
+        return _placed(graph, self._choices, lowered)
+
+
+def _problems(nodes: Nodes) -> dict[Tensor, Problem]:
+    return {out: Problem.of(node, out) for out, node in nodes.items() if isinstance(node, Product)}
+
+
+def _placed(
+    graph: Graph,
+    choices: Mapping[Tensor, Choice],
+    lowered: Lowering,
+    streamed: frozenset[WeightLayout] = frozenset(),
+    window: int = 0,
+    largest: int = ANY_SIZE,
+) -> StagePlan:
+    for launches in (lowered.hoisted, lowered.launches):
+        _start_transfers(launches, window)
+
+    step_invariant = frozenset(
+        name for name, x in graph.inputs.items() if isinstance(x.op, Input) and x.op.step_invariant
+    )
+    blocks = {name: view.data.block for name, view in lowered.inputs.items()}
+    outputs = [view.data.block for view in lowered.outputs.values()]
+    spans = lifetimes(
+        lowered.hoisted, lowered.launches, [blocks[name] for name in step_invariant], blocks.values(), outputs
+    )
+    weights = {t.target for launch in (*lowered.hoisted, *lowered.launches) for t in launch.awaits}
+    kept = weights | lowered.reread if largest else weights
+    on_host = {block: span for block, span in spans.items() if block.nbytes > largest and block not in kept}
+    on_card = {block: span for block, span in spans.items() if block not in on_host}
+    return StagePlan(
+        graph, choices, lowered.hoisted, lowered.launches, lowered.inputs, step_invariant, lowered.outputs,
+        list(lowered.layouts), streamed, *place(on_card), *place(on_host),
+    )  # fmt: skip
 
 
 def _start_transfers(launches: Sequence[Launch], window: int) -> None:

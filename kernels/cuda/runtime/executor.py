@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
 
@@ -18,9 +19,9 @@ from sdcli.kernels.backend import Array, Duration, Loaded, Progress, Stage
 from sdcli.kernels.cuda.plan.card import MIB, Card
 from sdcli.kernels.cuda.plan.durations import durations
 from sdcli.kernels.cuda.plan.elementwise import THREADS, WEIGHTED_SUM
-from sdcli.kernels.cuda.plan.fit import JobPlan, plan_job, total_bytes
+from sdcli.kernels.cuda.plan.fit import JobPlan, plan_batch, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
-from sdcli.kernels.cuda.plan.stage import ANY_SIZE, FusedGraph, StagePlan
+from sdcli.kernels.cuda.plan.stage import ANY_SIZE, BatchGraph, FusedGraph, StagePlan
 from sdcli.kernels.cuda.runtime.gpu import Allocation, Gpu
 from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
@@ -43,7 +44,18 @@ class CudaPlanner:
     def __init__(self, card: Card, budget: int, host_budget: int = ANY_SIZE) -> None:
         self.card, self.budget, self.host_budget = card, budget, host_budget
         self._fuse = fuse = lru_cache(RECENT)(partial(FusedGraph, card))
-        self._fit = lru_cache(RECENT)(lambda stages, *budgets: plan_job(fuse, dict(stages), *budgets))
+        self._widen = widen = lru_cache(RECENT)(BatchGraph)
+
+        def graph_of(name: str, stage: Stage) -> FusedGraph | BatchGraph:
+            alone = fuse(name, stage.graph, stage.method, stage.precision)
+            return alone if stage.pictures == 1 else widen(alone, replace(stage, spare_bytes=0))
+
+        def fit(named: tuple[tuple[str, Stage], ...], budget: int, host_budget: int) -> JobPlan:
+            if all(stage.pictures == 1 for _, stage in named):
+                return plan_job(fuse, dict(named), budget, host_budget)
+            return plan_batch({name: graph_of(name, stage) for name, stage in named}, dict(named), budget)
+
+        self._graph_of, self._fit = graph_of, lru_cache(RECENT)(fit)
 
     @property
     def name(self) -> str:
@@ -51,6 +63,9 @@ class CudaPlanner:
 
     def durations(self, plan: JobPlan) -> dict[str, Duration]:
         return durations(self.card, plan)
+
+    def run_seconds(self, name: str, stage: Stage) -> float:
+        return self._graph_of(name, stage).run_us / 1e6
 
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
         # The host's free memory changes all the time and seldom matters, so it is kept out of the first key.
@@ -96,6 +111,7 @@ class CudaBackend(CudaPlanner):
 
     def _forget_plans(self) -> None:
         self._fuse.cache_clear()
+        self._widen.cache_clear()
         self._fit.cache_clear()
         self._programs, self._stored = {}, frozenset()
 

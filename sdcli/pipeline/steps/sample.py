@@ -1,18 +1,20 @@
 """One pass of the sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from sdcli.kernels.backend import Stage
+from sdcli.errors import NumericError
+from sdcli.kernels.backend import Array, Stage, interleaved
 from sdcli.kernels.weights import Floats
 from sdcli.models.model import Conditioning
 from sdcli.models.tokenizer import POSITIONS
 from sdcli.pipeline.controls import Unit
 from sdcli.pipeline.events import ProgressEvent
-from sdcli.pipeline.job import Graphs, Runner, State, Step
+from sdcli.pipeline.job import Graphs, JointStep, Runner, State
 from sdcli.pipeline.settle import Pass
 from sdcli.pipeline.steps.control import control_inputs
 from sdcli.prompts.guidance import Text
@@ -26,13 +28,14 @@ from sdcli.settings.sampling import SEEDS
 
 _LATENTS_HELD = 10  # by the most demanding sampler of second order, with a mask
 _OUTPUTS = ("positive", "negative")  # the UNet's names for its rows
+_PER_PICTURE = frozenset({"latent", "context", "key_counts", "vector"})
 
 _Row = tuple[Text, int]  # a text, and the chunks that it is stretched to
 
 
 @dataclass(frozen=True)
-class Sample(Step):
-    category, uses_seed = "sampling", True
+class Sample(JointStep):
+    category = "sampling"
     name: str
     of: Pass
 
@@ -60,6 +63,16 @@ class Sample(Step):
         names = {on: "_".join([self.name, *([f"control{unit.slot + 1}" for unit in on] or ["plain"])]) for on in sets}
         return names | {max(sets, key=len): self.name}
 
+    @cached_property
+    def _distinct_runs(self) -> list[tuple[_Row, ...]]:
+        return [*dict.fromkeys(rows for runs in self._runs for rows in runs)]
+
+    @property
+    def likeness(self) -> Hashable:
+        """The prompts have the same weights, and change at the same calls."""
+        numbers = {rows: number for number, rows in enumerate(self._distinct_runs)}
+        return *self.of.guidance.weights, *(tuple(numbers[rows] for rows in runs) for runs in self._runs)
+
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
         return {name: self._stage(graphs, units) for units, name in self._stage_names.items()}
 
@@ -69,7 +82,8 @@ class Sample(Step):
         network = of.model.networks["unet"]
         unet = partial(graphs, network, *of.canvas, self._tokens, circular=of.request.circular, **addons)
         leaner = unet(guided=True, sequential_cfg=True) if guided else None
-        return Stage(unet(guided=guided)(), of.request.conv_method, leaner, self._spare_bytes(), of.request.precision)
+        graph, spare_bytes = unet(guided=guided)(), self._spare_bytes()
+        return Stage(graph, of.request.conv_method, leaner, spare_bytes, of.request.precision, _PER_PICTURE)
 
     def runs(self, stage: str) -> int:
         calls, steps = (
@@ -88,13 +102,16 @@ class Sample(Step):
         of = self.of
         extras = TRAITS[of.sampler].is_third_order + bool(of.request.cfg_rescale) + len(self._runs[0]) - 1
         latents = (_LATENTS_HELD + 2 * extras) * of.cells[0] * of.cells[1] * 4
-        other_runs = len({rows for runs in self._runs for rows in runs}) - 1
+        other_runs = len(self._distinct_runs) - 1
         return 4 * (latents + other_runs * self._rows * (self._tokens + 2) * of.model.architecture.unet.context)
 
-    def run(self, state: State, runner: Runner) -> State:
-        of, backend, schedule = self.of, runner.backend, self.of.schedule()
-        denoiser = self._denoiser(state, runner)
-        first, noise = self._noise([state.seed], [state.subseed], schedule)
+    def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
+        of, backend, schedule, count = self.of, runner.backend, self.of.schedule(), len(members)
+        members = [*members, *[members[-1]] * (runner.pictures - count)]
+        states = [state for _, state in members]
+        start = _joined([state.values for state in states])
+        denoiser = self._denoiser(members, start, runner)
+        first, noise = self._noise([state.seed for state in states], [state.subseed for state in states], schedule)
         process = samplers.Process(
             denoiser,
             denoiser.unguided,
@@ -103,14 +120,19 @@ class Sample(Step):
             TRAITS[of.sampler].eta_from(of.request.eta),
         )
         first *= np.float32(schedule.of_noise)
-        x = backend.upload(first if state.values is None else first + np.float32(schedule.of_input) * state.values)
+        x = backend.upload(first if start is None else first + np.float32(schedule.of_input) * start)
         steps = len(schedule.sigmas) - 1
+        estimates = partial(denoiser.estimate, count), partial(denoiser.start_estimate, count)
         runner.emit(ProgressEvent(self.name, 0, steps))
         for done, latest in enumerate(samplers.sample(of.sampler, process, x, schedule.sigmas), 1):
             x = latest
-            runner.emit(ProgressEvent(self.name, done, steps, denoiser.estimate, denoiser.start_estimate))
-        runner.report.steps += steps
-        return replace(state, values=runner.download(self.name, x) * np.float32(schedule.of_result))
+            runner.emit(ProgressEvent(self.name, done, steps, *estimates))
+        runner.report.steps += count * steps
+        latents = backend.download(x[:count])[:, None] * np.float32(schedule.of_result)
+        return [
+            replace(state, values=latent) if np.isfinite(latent).all() else runner.overflow(self.name)
+            for state, latent in zip(states, latents, strict=False)
+        ]
 
     def _noise(
         self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule
@@ -127,24 +149,37 @@ class Sample(Step):
             draws = joint_draws(request.rng, [(seed + request.ensd) % SEEDS for seed in seeds], cells)
         return first, lambda sigma, target: next(draws)
 
-    def _denoiser(self, state: State, runner: Runner) -> Denoiser:
+    def _denoiser(self, members: Sequence[tuple[Self, State]], start: Floats | None, runner: Runner) -> Denoiser:
         of, upload = self.of, runner.backend.upload
-        masked = None
-        if state.repaint is not None and state.values is not None:
-            kept = np.where(state.repaint > 0, np.float32(0), state.values)
-            masked = upload(state.repaint.repeat(4, axis=3)), upload(kept)
-        guides, prediction = self._guides(state, runner), of.model.settings.prediction
+        masked, repaint = None, _joined([state.repaint for _, state in members])
+        if repaint is not None and start is not None:
+            masked = upload(repaint.repeat(4, axis=3)), upload(np.where(repaint > 0, np.float32(0), start))
+        guides, prediction = self._guides(members, runner), of.model.settings.prediction
         return Denoiser(runner.backend, guides, of.levels, prediction, of.request.cfg_rescale, masked)
 
-    def _guides(self, state: State, runner: Runner) -> Callable[[int], list[Guide]]:
+    def _prompt_inputs(self, state: State, number: int) -> dict[str, Floats]:
+        """For one of the distinct runs."""
+        prompts = [_stretched(state.prompts[text], POSITIONS * chunks) for text, chunks in self._distinct_runs[number]]
+        own = self.of.model.step_invariant_inputs(prompts, *self.of.canvas, self.of.cfg_scale)
+        return own | {"context": _with_room(own["context"], self._tokens)}
+
+    def _guides(self, members: Sequence[tuple[Self, State]], runner: Runner) -> Callable[[int], list[Guide]]:
         """All go to the device now, so that a change of text costs only the UNet's work on its step-invariant inputs."""
-        of, upload = self.of, runner.backend.upload
+        of, state = self.of, members[0][1]
+
+        def upload(values: Floats) -> Array:
+            """What is the same for all pictures. A single row serves them all."""
+            return runner.backend.upload(interleaved([values] * len(members)) if len(values) > 1 else values)
+
         shared, inputs = {name: upload(values) for name, values in state.unet_inputs.items()}, {}
-        for rows in {rows for runs in self._runs for rows in runs}:
-            prompts = [_stretched(state.prompts[text], POSITIONS * chunks) for text, chunks in rows]
-            own = of.model.step_invariant_inputs(prompts, *of.canvas, of.cfg_scale)
-            own["context"] = _with_room(own["context"], self._tokens)
-            inputs[rows] = {name: upload(values) for name, values in own.items()} | shared
+        for number, rows in enumerate(self._distinct_runs):
+            each = [step._prompt_inputs(own, number) for step, own in members]
+            inputs[rows] = shared | {
+                name: runner.backend.upload(interleaved([own[name] for own in each]))
+                if name in _PER_PICTURE
+                else upload(values)
+                for name, values in each[0].items()
+            }
         starts = range(0, len(of.guidance.weights), self._rows)
         weights = [
             dict(zip(_OUTPUTS, of.guidance.weights[start : start + self._rows], strict=False)) for start in starts
@@ -158,6 +193,10 @@ class Sample(Step):
             return [Guide(unet, inputs[rows] | more, own) for rows, more, own in runs]
 
         return guides
+
+
+def _joined(pictures: Sequence[Floats | None]) -> Floats | None:
+    return None if pictures[0] is None else np.concatenate([values for values in pictures if values is not None])
 
 
 def _stretched(prompt: Conditioning, tokens: int) -> Conditioning:

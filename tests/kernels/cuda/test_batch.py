@@ -1,0 +1,79 @@
+"""Several pictures at once give the very bytes that each gives alone."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from sdcli.kernels import graph as ops
+from sdcli.kernels.backend import Stage, interleaved
+from sdcli.kernels.cuda.plan import batch
+from sdcli.kernels.cuda.plan.card import GIB, typical_card
+from sdcli.kernels.cuda.runtime.executor import CudaPlanner
+from sdcli.kernels.errors import MemoryShortage
+from sdcli.models.load import load_model
+from tests.kernels.plan.blocks import Blocks, inputs_of, results
+
+UNET_INPUTS = frozenset({"latent", "context", "key_counts", "vector"})
+seeded = cache(lambda family: load_model(f"seeded:{family}"))
+
+
+def assert_as_alone(backend, stage, pictures, **fixed):
+    each = [inputs_of(stage.graph, seed) | fixed for seed in range(pictures)]
+    shared = {name: values for name, values in each[0].items() if stage.is_shared(name, len(values))}
+    plan = backend.plan({"test": stage})
+    alone = [results(backend, plan, inputs | shared) for inputs in each]
+
+    inputs = {name: interleaved([own[name] for own in each]) for name in each[0]} | shared
+    for name, got in results(backend, backend.plan({"test": replace(stage, pictures=pictures)}), inputs).items():
+        assert np.isfinite(got).all() and not np.array_equal(got[0], got[1])
+        assert got.tobytes() == interleaved([outputs[name] for outputs in alone]).tobytes()
+
+
+@pytest.mark.parametrize("own", ["x", "x time", "context"])
+def test_a_small_unet(backend, own):
+    assert_as_alone(backend, Stage(Blocks().unet(), per_picture=frozenset(own.split())), 3)
+
+
+def test_slices_of_rows_and_a_shared_picture(backend):
+    blocks, x, hint = Blocks(), ops.placeholder("x", (1, 5, 6, 8)), ops.placeholder("hint", (1, 5, 6, 8))
+    h = blocks.conv(ops.concat(x, hint), 32) + blocks.conv(hint, 32)
+    both = blocks.group_norm(ops.repeat(h, 2)) + ops.placeholder("rows", (2, 1, 1, 32))
+    assert_as_alone(backend, Stage(ops.Graph({"first": both[:1], "second": both[1:]}), per_picture=frozenset("x")), 2)
+
+
+@pytest.mark.parametrize("method", ["direct", "implicit", "im2col"])
+def test_every_tile_that_a_batch_may_take_sums_as_the_single_pictures_does(cuda, method, monkeypatch):
+    """Estimates that favour other tiles in the batch show whether too much is allowed."""
+
+    taken = set()
+
+    def contrary(card, problem, choice):
+        taken.add(choice.tile)
+        return -choice.tile.rows * choice.tile.columns
+
+    monkeypatch.setattr(batch, "total_us", contrary)
+    batch.retiled.cache_clear()
+    try:
+        assert_as_alone(cuda, Stage(Blocks().unet(9, 19), method, per_picture=frozenset("x")), 2)
+    finally:
+        batch.retiled.cache_clear()
+    assert len(taken) > 2
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("family", "height", "width", "guided", "pictures"),
+    [("sd1", 512, 512, True, 8), ("sd1", 520, 392, False, 3), ("sdxl", 1024, 1024, True, 2)],
+)
+def test_real_unets(cuda, family, height, width, guided, pictures):
+    stage = Stage(seeded(family).unet_graph(height, width, 77, guided=guided), per_picture=UNET_INPUTS)
+    assert_as_alone(cuda, stage, pictures, key_counts=np.full((1 + guided, 1, 1, 1), 77))
+
+
+def test_nothing_is_given_up_to_fit_a_batch():
+    stage = Stage(Blocks().unet(64, 64), per_picture=frozenset("x"), pictures=4)
+    needed = CudaPlanner(typical_card("sm_86"), GIB).plan({"test": stage}).memory.peak
+    with pytest.raises(MemoryShortage, match=r"4 pictures at once .* --batch-size"):
+        CudaPlanner(typical_card("sm_86"), needed - 1).plan({"test": stage})
