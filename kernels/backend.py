@@ -1,12 +1,14 @@
 """What every back end offers: plan some graphs together, load them, run them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 
 from sdcli.kernels.graph import Graph
+from sdcli.kernels.levels import Levels
 from sdcli.kernels.weights import Floats
 
 Method = Literal["auto", "im2col", "direct", "implicit"]
@@ -141,6 +143,12 @@ class BackendOf(Planner, Protocol[PlanT]):
 
     def start_download(self, array: Array) -> Callable[[], Floats]:
         """Queues the copy, and does not wait. Any thread may call the result, once, to wait for the values."""
+
+    def start_bytes(self, picture: Array, black: float) -> AbstractContextManager[Levels | None]:
+        """Queues the same for a picture's rounded bytes. Entering waits for them, and they last until the block ends.
+
+        None if a value is not finite.
+        """
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         """The sum of weight * array, over up to six terms. All arrays have one shape."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from time import perf_counter
 from typing import assert_never
@@ -17,6 +17,7 @@ from sdcli.kernels.cpu.convolution import Lap, convolve
 from sdcli.kernels.cpu.durations import durations
 from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan
 from sdcli.kernels.graph import Tensor
+from sdcli.kernels.levels import Levels, to_levels
 from sdcli.kernels.weights import Floats, Weight
 
 _BLAS = ThreadpoolController().select(user_api="blas")
@@ -56,6 +57,9 @@ class CpuBackend:
 
     def start_download(self, array: Array) -> Callable[[], Floats]:
         return lambda: self.download(array)
+
+    def start_bytes(self, picture: Array, black: float) -> AbstractContextManager[Levels | None]:
+        return nullcontext(to_levels(np.asarray(picture), black))
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         total = np.zeros(terms[0][1].shape, np.float32)

@@ -10,16 +10,25 @@ from sdcli.kernels.backend import Array, Backend, Program, Progress, Stage
 from sdcli.kernels.cuda.plan.elementwise import WEIGHTED_SUM
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.launch import Kernel
+from sdcli.kernels.cuda.runtime.downloads import TO_BYTES
 from sdcli.kernels.cuda.runtime.executor import RESCALE
 from sdcli.kernels.devices import open_cpu
 from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.weights import Floats
 
 TOLERANCE = 2**-8  # of a result's largest value: four units in fp16's last place
-# The samplers' kernels, which are in no graph.
+
+
+def _as_bytes(backend: Backend, x: Array, *_: Array) -> Array:
+    with backend.start_bytes(backend.upload(backend.download(x)[:1, ..., :3]), black=-1) as levels:
+        return backend.upload(np.full((1, *x.shape[1:]), np.nan if levels is None else levels, np.float32))
+
+
+# Kernels that are in no graph.
 ARRAY_OPERATIONS: dict[Kernel, Callable[..., Array]] = {
     WEIGHTED_SUM: lambda backend, x, y, mask: backend.weighted_sum((0.3, x), (mask, y)),
     RESCALE: lambda backend, x, y, _: backend.rescale(x, y, 0.7),
+    TO_BYTES: _as_bytes,
 }
 
 

@@ -61,8 +61,9 @@ class Drawer:
         waiting = deque(islice(alike, MAX_BATCH_SIZE))
         size = self._size(waiting[0], len(waiting))
         while waiting:
-            yield from self._draw([waiting.popleft() for _ in range(min(size, len(waiting)))], size)
-            waiting += islice(alike, size)
+            for outcome in self._draw([waiting.popleft() for _ in range(min(size, len(waiting)))], size):
+                yield outcome
+                waiting += islice(alike, 1)  # prepared while the card decodes the next picture
 
     def _size(self, first: Drawing, count: int) -> int:
         with failing(first):

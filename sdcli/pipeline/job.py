@@ -14,6 +14,7 @@ from sdcli.kernels.backend import Array, Backend, Duration, Plan, Program, Stage
 from sdcli.kernels.graph import Graph
 from sdcli.kernels.weights import Floats
 from sdcli.models.model import Conditioning
+from sdcli.pictures.geometry import Box
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Listener, ProgressEvent
 from sdcli.pipeline.report import MIB, Report
@@ -57,13 +58,31 @@ class Runner:
         return self.programs[stage](**{name: self.backend.upload(values) for name, values in inputs.items()})
 
     def call(self, stage: str, **inputs: Floats) -> dict[str, Floats]:
-        return {name: self.download(stage, array) for name, array in self.start(stage, **inputs).items()}
+        return self._finite(stage, {name: self.backend.download(x) for name, x in self.start(stage, **inputs).items()})
 
-    def download(self, stage: str, array: Array) -> Floats:
-        values = self.backend.download(array)
-        if not np.isfinite(values).all():
+    def start_call(self, stage: str, **inputs: Floats) -> Callable[[], dict[str, Floats]]:
+        """The same with the waiting left for later, for outputs that are small."""
+        pending = {name: self.backend.start_download(array) for name, array in self.start(stage, **inputs).items()}
+        return lambda: self._finite(stage, {name: finish() for name, finish in pending.items()})
+
+    def start_image(self, stage: str, picture: Array, box: Box, black: float = -1) -> Callable[[], Image.Image]:
+        """That part of a network's picture, where white is 1."""
+        pending, (left, top, right, bottom) = self.backend.start_bytes(picture, black), box
+
+        def finish() -> Image.Image:
+            image = Image.new("RGB", (right - left, bottom - top))  # its pages are faulted in while the card works
+            with pending as levels:
+                if levels is not None:
+                    image.frombytes(levels[top:].reshape(-1)[4 * left :].data, "raw", "RGBX", levels.strides[0])
+                    return image
             raise self.overflow(stage)
-        return values
+
+        return finish
+
+    def _finite(self, stage: str, outputs: dict[str, Floats]) -> dict[str, Floats]:
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise self.overflow(stage)
+        return outputs
 
     def overflow(self, stage: str) -> NumericError:
         layers = self.plan.layers if self.plan else ()

@@ -5,8 +5,6 @@ from PIL import Image
 
 from sdcli.kernels.weights import Floats
 
-_ROWS = 16  # at a time: the pages of a second picture in floats cost more than the arithmetic
-
 
 def _padded(image: Image.Image, canvas: tuple[int, int]) -> Floats:
     values = np.atleast_3d(np.asarray(image, np.float32))
@@ -25,17 +23,6 @@ def latent_mask(mask: Floats) -> Floats:
     """A latent cell is repainted if any of its 8x8 pixels is, so that thin strokes count."""
     _, height, width, _ = mask.shape
     return np.asarray(mask.reshape(1, height // 8, 8, width // 8, 8, 1).max(axis=(2, 4)))
-
-
-def to_image(values: Floats, size: tuple[int, int], black: float = -1) -> Image.Image:
-    """White is 1."""
-    gain = 255 / (1 - black)
-    pixels = np.empty((size[1], size[0], 3), np.uint8)
-    for top in range(0, size[1], _ROWS):
-        levels = values[0, top : min(top + _ROWS, size[1]), : size[0]] * np.float32(gain)
-        levels += np.float32(0.5 - black * gain)  # the half turns truncation into rounding
-        pixels[top : top + _ROWS] = levels.clip(0, 255, out=levels)
-    return Image.fromarray(pixels)
 
 
 def enlarge(latent: Floats, height: int, width: int) -> Floats:

@@ -6,7 +6,7 @@ from sdcli.models.upscaler import Upscaler
 from sdcli.pipeline.job import Step
 from sdcli.pipeline.settle import Pass, Settled
 from sdcli.pipeline.steps.control import control_steps
-from sdcli.pipeline.steps.image import ClearMasked, EnlargeLatent, Paste, ToImage
+from sdcli.pipeline.steps.image import ClearMasked, EnlargeLatent, Paste
 from sdcli.pipeline.steps.sample import Sample
 from sdcli.pipeline.steps.text import EncodeText
 from sdcli.pipeline.steps.upscale import Resize, Upscale
@@ -24,7 +24,7 @@ def steps_for(settled: Settled, upscalers: Callable[[str], Upscaler]) -> Iterato
         yield from _first_pass(settled)
         if second is not None:
             yield from _second_pass(settled, second, upscalers)
-        yield from _decoding("decode", second or first)
+        yield Decode("decode", second or first)
     if repainting:
         yield Paste(repainting, is_idle=not draws)
     if request.upscale_model:
@@ -53,7 +53,7 @@ def _second_pass(settled: Settled, second: Pass, upscalers: Callable[[str], Upsc
         yield EnlargeLatent(second.cells, second.uncropped)
     else:
         if not settled.is_idle:
-            yield from _decoding("first_decode", first)
+            yield Decode("first_decode", first)
         if source := request.upscalers.get("hires_upscaler"):
             yield from _upscales(upscalers(source), first, second.uncropped or second.size)
         yield Resize(second.size, second.uncropped)
@@ -73,8 +73,3 @@ def _upscales(upscaler: Upscaler, first: Pass, goal: tuple[int, int]) -> Iterato
         size = step.result_size
         if upscaler.scale == 1 or (size[0] >= goal[0] and size[1] >= goal[1]):
             return
-
-
-def _decoding(name: str, of: Pass) -> Iterator[Step]:
-    yield Decode(name, of)
-    yield ToImage(of.size)

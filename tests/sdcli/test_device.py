@@ -10,7 +10,6 @@ import pytest
 import sdcli
 from sdcli import NoticeEvent, ProgressEvent, Request
 from sdcli.kernels.cpu.executor import CpuBackend
-from sdcli.pipeline.pixels import to_image
 from sdcli.sampling.denoiser import Denoiser, Guide
 from sdcli.sampling.schedules import NoiseLevels
 from tests.models.support import save, single_file_arrays
@@ -56,7 +55,8 @@ def test_events_give_notices_progress_and_estimates(demo):
     assert [(each.task, each.done, each.total) for each in events[1:]] == calls
     assert calls == [("sampling", done, 2) for done in range(3)]
     decoder = demo.job(request).load(demo.device, sdcli.Report(), print)
-    decoded = [to_image(decoder.call("decode", latent=each)["picture"], (64, 64)) for each in estimates]
+    pictures = [decoder.start("decode", latent=each)["picture"] for each in estimates]
+    decoded = [decoder.start_image("decode", each, (0, 0, 64, 64))() for each in pictures]
     assert [same_pixels(each, picture.image) for each in decoded] == [False, True]
 
 

@@ -90,7 +90,7 @@ def test_steps_neither_wait_nor_load(demo, monkeypatch):
         for name in ("load", "synchronize", "download", "weighted_sum")
     ]
     image(demo, cfg_scale=7, steps=5, prompt="another prompt")
-    assert list(map(len, calls)) == [0, 0, 3, 3 * 5 - 1]
+    assert list(map(len, calls)) == [0, 0, 2, 3 * 5 - 1]
 
 
 def test_a_stream_holds_neither_its_pictures_nor_their_arrays(demo, monkeypatch):

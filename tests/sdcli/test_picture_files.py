@@ -19,7 +19,6 @@ from sdcli.pictures.masks import fitted_mask, read_mask
 from sdcli.pictures.reading import flattened, read_input
 from sdcli.pictures.saving import Destination, Writer
 from sdcli.pictures.sheet import ContactSheet
-from sdcli.pipeline.pixels import to_image
 from sdcli.pipeline.repainting import read_repainting
 from tests.sdcli.support import files
 
@@ -172,12 +171,6 @@ def test_pillow_reads_our_png(shape, step):
     with Image.open("a.png") as checked, Image.open("a.png") as image:
         checked.verify()
         assert np.array_equal(image, levels) and image.info == {"icc_profile": b"profile"}
-
-
-def test_rounding_to_the_nearest_byte_and_cropping():
-    levels = np.array([-9, 0.49, 0.51, 254.6, 300, 7], np.float32)
-    values = np.broadcast_to((levels / 127.5 - 1)[:, None], (1, 2, 6, 3))
-    assert np.array(to_image(values, (5, 1)))[..., 0].tolist() == [[0, 0, 1, 255, 255]]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """The CUDA back end."""
 
-import ctypes
 import os
 import platform
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import prod
@@ -22,13 +20,15 @@ from sdcli.kernels.cuda.plan.elementwise import THREADS, WEIGHTED_SUM
 from sdcli.kernels.cuda.plan.fit import JobPlan, plan_batch, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.cuda.plan.stage import ANY_SIZE, BatchGraph, FusedGraph, StagePlan
-from sdcli.kernels.cuda.runtime.gpu import Allocation, Gpu
+from sdcli.kernels.cuda.runtime.downloads import TO_BYTES, Downloads
+from sdcli.kernels.cuda.runtime.gpu import Gpu
 from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.cuda.runtime.weights import load_weights, packing_kernels
 from sdcli.kernels.errors import MemoryShortage, PinningFailed
 from sdcli.kernels.host import available_bytes
+from sdcli.kernels.levels import Levels, to_levels
 from sdcli.kernels.weights import Floats, Stored
 
 # Of the card's free memory, for kernels, captured launches and the desktop. Windows, also under WSL, slows to a crawl
@@ -82,7 +82,7 @@ class CudaBackend(CudaPlanner):
         self._free_bytes = -MARGIN
         self._unpinnable = ANY_SIZE  # the least that the host has refused to pin
         self._kernels: set[Kernel] = set()
-        self._pinned = defaultdict[int, list[Allocation]](list)  # idle, by size. Freeing one would wait for the card
+        self._downloads = Downloads(device)
         self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
         self._stages_of = weakref.WeakKeyDictionary[JobPlan, Mapping[str, Stage]]()
         self._stored = frozenset[Stored]()  # of the last job planned
@@ -118,7 +118,7 @@ class CudaBackend(CudaPlanner):
     def close(self) -> None:
         self._forget_plans()
         self._memory.release()
-        self._pinned.clear()
+        self._downloads.clear()
 
     def load(self, plan: JobPlan, progress: Progress | None = None) -> Loaded:
         while True:
@@ -159,7 +159,9 @@ class CudaBackend(CudaPlanner):
 
     def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
         # Hopper's kernels are the slowest to build, so they go first.
-        missing = sorted({WEIGHTED_SUM, *kernels} - self._kernels, key=lambda kernel: "hopper" not in kernel.file)
+        missing = sorted(
+            {WEIGHTED_SUM, TO_BYTES, *kernels} - self._kernels, key=lambda kernel: "hopper" not in kernel.file
+        )
         if not missing:
             return
         pool = ThreadPoolExecutor(os.cpu_count())
@@ -205,23 +207,19 @@ class CudaBackend(CudaPlanner):
         return values
 
     def start_download(self, array: Array) -> Callable[[], Floats]:
-        """Through pinned memory, since a copy to pageable memory makes the caller wait."""
-        device, shape, nbytes = self._device, array.shape, 4 * prod(array.shape)
-        device.enter()
-        idle = self._pinned[nbytes]
-        pinned = idle.pop() if idle else device.allocate(nbytes, on_host=True)
-        device.copy(pinned.ptr, device.address_of(array), nbytes)
-        await_copy = device.record_event()
+        try:
+            return self._downloads.start(array)
+        except PinningFailed:
+            return partial(np.asarray, self.download(array))
 
-        def finish() -> Floats:
-            device.enter()
-            await_copy()
-            values = np.empty(shape, np.float32)
-            ctypes.memmove(values.ctypes.data, pinned.ptr, nbytes)
-            idle.append(pinned)
-            return values
-
-        return finish
+    def start_bytes(self, picture: Array, black: float) -> AbstractContextManager[Levels | None]:
+        if picture.shape[::3] != (1, 3):
+            raise ValueError(f"{picture.shape} is not one picture in RGB")
+        self._prepare([TO_BYTES])
+        try:
+            return self._downloads.start_bytes(picture, black)
+        except PinningFailed:
+            return nullcontext(to_levels(self.download(picture), black))
 
     def weighted_sum(self, *terms: tuple[float | Array, Array]) -> Array:
         self._device.enter()

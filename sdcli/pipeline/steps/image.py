@@ -26,17 +26,6 @@ class EnlargeLatent(Step):
 
 
 @dataclass(frozen=True)
-class ToImage(Step):
-    """Rounds a network's picture to bytes, and crops it."""
-
-    size: tuple[int, int]
-
-    def run(self, state: State, runner: Runner) -> State:
-        assert state.values is not None
-        return replace(state, image=pixels.to_image(state.values, self.size), values=None)
-
-
-@dataclass(frozen=True)
 class ClearMasked(Step):
     """Replaces the latent under the mask: by the seed's first draw from that source of noise, or else by zeros."""
 

@@ -1,6 +1,6 @@
 """From the prompts' tokens to what the UNet is told about each."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.weights import Floats
 from sdcli.models.model import Conditioning, Token
-from sdcli.pipeline.job import Graphs, Runner, State, Step
+from sdcli.pipeline.job import Graphs, QueuedStep, Runner, State
 from sdcli.pipeline.settle import Pass
 from sdcli.prompts.chunks import Chunk
 from sdcli.prompts.guidance import ZEROS, Text
@@ -18,7 +18,7 @@ _MAX_DISAGREEMENT = 1.5
 
 
 @dataclass(frozen=True)
-class EncodeText(Step):
+class EncodeText(QueuedStep):
     """Leaves the conditioning for every text of the passes. Each distinct chunk of tokens is encoded once."""
 
     category = "text"
@@ -41,8 +41,11 @@ class EncodeText(Step):
         graph = graphs(self.of.model.networks["text"], len(self._tokens), self.of.request.clip_skip)
         return {self.name: Stage(graph(), precision="fp32-sums")}
 
-    def run(self, state: State, runner: Runner) -> State:
-        outputs = runner.call(self.name, **self.of.model.text_inputs([*self._tokens.values()]))
+    def start(self, state: State, runner: Runner) -> Callable[[], State]:
+        outputs = runner.start_call(self.name, **self.of.model.text_inputs([*self._tokens.values()]))
+        return lambda: self._with_prompts(state, outputs())
+
+    def _with_prompts(self, state: State, outputs: Mapping[str, Floats]) -> State:
         encoded = {key: {name: rows[i, 0] for name, rows in outputs.items()} for i, key in enumerate(self._tokens)}
         prompts = {text: self._conditioning(text.chunks, encoded) for text in self._texts if text.chunks}
         if ZEROS in self._texts:

@@ -12,7 +12,6 @@ from PIL import Image, ImageFilter, ImageOps, ImageStat
 from sdcli.errors import RequestError
 from sdcli.kernels.backend import Stage
 from sdcli.models.upscaler import Upscaler
-from sdcli.pipeline import pixels
 from sdcli.pipeline.events import ProgressEvent
 from sdcli.pipeline.job import Graphs, Runner, State, Step
 from sdcli.settings.speed import SpeedSettings
@@ -112,13 +111,12 @@ class Upscale(Step):
         for done, (down, across) in enumerate(product(rows, columns), 1):
             window = levels[None, down.start * cell :, across.start * cell :][:, : height * cell, : width * cell]
             bands = runner.programs[self.name](picture=runner.backend.upload(window / np.float32(255)))
-            top, kept = down.start * zoom, slice(*((at - across.start) * zoom for at in across[1:]))
+            top, (left, right) = down.start * zoom, ((at - across.start) * zoom for at in across[1:])
             for name in list(bands):  # each is let go, so that all leave the card before the next window's come
                 count = bands[name].shape[1]
                 first, end = max(top, down.first * zoom), min(top + count, down.end * zoom)
                 if first < end:
-                    values = runner.download(self.name, bands[name])[:, first - top : end - top, kept]
-                    piece = pixels.to_image(values, (values.shape[2], values.shape[1]), black=0)
+                    piece = runner.start_image(self.name, bands[name], (left, first - top, right, end - top), black=0)()
                     yield ((across.first - border) * zoom, first - border * zoom), piece
                 top += count
                 del bands[name]

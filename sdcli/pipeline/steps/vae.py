@@ -1,5 +1,6 @@
 """Between pictures and latents."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.weights import Floats
 from sdcli.pipeline import pixels
-from sdcli.pipeline.job import Graphs, Runner, State, Step
+from sdcli.pipeline.job import Graphs, QueuedStep, Runner, State, Step
 from sdcli.pipeline.settle import Pass
 
 
@@ -47,7 +48,7 @@ class EncodeUnmasked(Encode):
 
 
 @dataclass(frozen=True)
-class Decode(Step):
+class Decode(QueuedStep):
     category = "decode"
     name: str
     of: Pass
@@ -55,9 +56,11 @@ class Decode(Step):
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
         return {self.name: _stage(graphs, "decoder", self.of)}
 
-    def run(self, state: State, runner: Runner) -> State:
+    def start(self, state: State, runner: Runner) -> Callable[[], State]:
         assert state.values is not None
-        return replace(state, values=runner.call(self.name, latent=state.values)["picture"])
+        picture = runner.start(self.name, latent=state.values)["picture"]
+        image = runner.start_image(self.name, picture, (0, 0, *self.of.size))
+        return lambda: replace(state, image=image(), values=None)
 
 
 def _stage(graphs: Graphs, network: str, of: Pass) -> Stage:
