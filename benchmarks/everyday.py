@@ -1,6 +1,6 @@
 """What a user waits for besides the steps: starting, loading, quantized weights, LoRAs and batches.
 
-    python -m benchmarks.everyday FOLDER [start|load|quantized|batch|mixed ...]
+    python -m benchmarks.everyday FOLDER [start|load|quantized|decode|batch|quick|mixed ...]
 
 Full-size files of seeded weights are written to FOLDER, 15 GB of them, unless they are there already.
 """
@@ -10,7 +10,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -24,6 +25,8 @@ import psutil
 from safetensors.numpy import save_file
 
 from benchmarks.common import ROOT, sdcli
+from sdcli import Request
+from sdcli import load as load_engine
 from sdcli.models.load import load_model
 
 RANK = 32
@@ -89,6 +92,22 @@ def quantized(folder: Path) -> Iterator[str]:
     )
 
 
+def decode(folder: Path) -> Iterator[str]:
+    """In fresh processes. A later one is from the second picture on, each drawn by a call of its own."""
+    for side in (512, 1024):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            first, *later = process.submit(_decodes, folder / "sd1.safetensors", side).result()
+        yield (
+            f"Decode to bytes on the host, {side}x{side}: {1000 * median(later):.2f} ms; "
+            f"a process's first {1000 * first:.2f} ms ({first / median(later):.2f}x)"
+        )
+
+
+def _decodes(model: Path, side: int) -> list[float]:
+    engine, request = load_engine(model), Request(prompt="a lighthouse", width=side, height=side, steps=4, seed=0)
+    return [engine.generate(request).report.timings["decode_s"] for _ in range(10)]
+
+
 def _batch_arguments(folder: Path, scratch: str, jobs: list[dict[str, object]]) -> list[str]:
     Path(scratch, "jobs.jsonl").write_text("".join(json.dumps(job) + "\n" for job in jobs))
     return ["batch", f"{scratch}/jobs.jsonl", "-o", f"{scratch}/out", "-m", str(folder / "sd1.safetensors")]
@@ -101,6 +120,14 @@ def batch(folder: Path) -> Iterator[str]:
     wall = times["total_s"] - times["load_s"] - times["compile_s"]
     work = times["text_s"] + times["sampling_s"] + times["decode_s"]
     yield f"200 jobs: {wall:.2f} s after loading, {wall / work:.3f}x their text, sampling and decode times"
+
+
+def quick(folder: Path) -> Iterator[str]:
+    jobs: list[dict[str, object]] = [{"prompt": f"lighthouse number {n}", "seed": n} for n in range(600)]
+    with TemporaryDirectory() as scratch:
+        sdcli(*_batch_arguments(folder, scratch, jobs), "--steps", 1, "--cfg-scale", 1)
+        first, *_, last = sorted(path.stat().st_mtime for path in Path(scratch).glob("out/*.png"))
+    yield f"One-step SD 1.5 jobs without guidance, from file to file: {1000 * (last - first) / (len(jobs) - 1):.2f} ms"
 
 
 def mixed(folder: Path) -> Iterator[str]:
@@ -123,7 +150,7 @@ def mixed(folder: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, load, quantized, batch, mixed)}
+    parts = {part.__name__: part for part in (start, load, quantized, decode, batch, quick, mixed)}
     files = Path(sys.argv[1]).resolve()
     files.mkdir(exist_ok=True)
     prepare(files)
