@@ -46,8 +46,9 @@ def groups_of(engine, requests):
         {"sampler": "dpm++2m_sde", "cfg_rescale": 0.5},
         {"cfg_scale": 1, "subseed_strength": 0.3, "subseed": 5, "hires": True, "hires_scale": 1.25, "steps": 1},
         {"init_img": PHOTO, "mask": HALF, "masked_content": "noise", "strength": 1},
+        {"control_net": "demo", "control_image": PHOTO, "control_end": 0.5, "control_mode": "control"},
     ],
-    ids=["guided", "variations and hires", "inpainting"],
+    ids=["guided", "variations and hires", "inpainting", "controlnet"],
 )
 def test_each_picture_is_what_it_is_alone(demo, in_threes, settings):
     request = Request(**SMALL | settings, prompt="a fox", seed=1)

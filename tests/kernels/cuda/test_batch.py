@@ -5,7 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from PIL import Image
 
+import sdcli
+from sdcli.kernels import devices
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage, interleaved
 from sdcli.kernels.cuda.plan import batch
@@ -77,3 +80,20 @@ def test_nothing_is_given_up_to_fit_a_batch():
     needed = CudaPlanner(typical_card("sm_86"), GIB).plan({"test": stage}).memory.peak
     with pytest.raises(MemoryShortage, match=r"4 pictures at once .* --batch-size"):
         CudaPlanner(typical_card("sm_86"), needed - 1).plan({"test": stage})
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "settings", [{}, {"control_net": "demo", "control_mode": "control"}, {"cfg_scale": 1}], ids=str
+)
+def test_whole_pictures(cuda, monkeypatch, settings):
+    monkeypatch.setattr(devices, "open_cuda", lambda *_: cuda)
+    hint = {"control_image": Image.radial_gradient("L")} if "control_net" in settings else {}
+    request = sdcli.Request(
+        prompt="a {fox|cat|owl}", width=72, height=64, steps=2, seed=1, batch_count=3, **settings | hint
+    )
+    alone, together = (
+        [picture.image.tobytes() for picture in sdcli.load("demo", device="cuda", batch_size=size).stream(request)]
+        for size in (1, 2)
+    )
+    assert together == alone and len(set(alone)) == 3
