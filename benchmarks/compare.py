@@ -7,7 +7,7 @@
 
 Everything warms up at once, since compiling is work for the CPU. Then each is timed alone, on a quiet card.
 Our step is `sampling_s` of txt2img over 20 steps, sampler included; the peer's is its UNet call alone.
-Our decode is that of `bench vae`. The peer needs torch and diffusers.
+Our decode is that of `bench vae`, and `esrgan` that of `bench upscale`. The peer needs torch and diffusers.
 """
 
 import argparse
@@ -26,8 +26,9 @@ from benchmarks.common import ROOT, sdcli
 
 STEPS = 20
 HINT = ROOT / "docs" / "pictures" / "cat.webp"
-TITLES = {"sd1": "SD 1.5 step", "sdxl": "SDXL step", "vae": "VAE decode"}
+TITLES = {"sd1": "SD 1.5 step", "sdxl": "SDXL step", "vae": "VAE decode", "esrgan": "Real-ESRGAN x4plus"}
 TITLES |= {f"{model}+control": f"{TITLES[model]} with a ControlNet" for model in ("sd1", "sdxl")}
+BENCHES = {"vae": ("vae", "-m", "seeded:sd1"), "esrgan": ("upscale",)}
 HEADLINE = ("sd1:512x512", "sdxl:1024x1024", "vae:512x512", "vae:1024x1024")
 
 
@@ -49,8 +50,8 @@ def parse_work(text: str) -> Work:
 def time_sdcli(work: Work, arch: str, device: str, steps: int = STEPS) -> tuple[float, str]:
     """Milliseconds, and the device's name."""
     options = ["-W", work.width, "-H", work.height, "--device", device, *([] if arch == "native" else ["--arch", arch])]
-    if work.network == "vae":
-        result = sdcli("bench", "vae", "-m", "seeded:sd1", "--conv-method", "auto", *options)
+    if bench := BENCHES.get(work.network):
+        result = sdcli("bench", *bench, "--conv-method", "auto", *options)
         return result["rows"][0]["ms"], result["device"]
     with TemporaryDirectory() as folder:
         family, _, addon = work.network.partition("+")
@@ -128,7 +129,13 @@ def measure(options: argparse.Namespace) -> tuple[str, report.Times, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("rows", nargs="*", type=parse_work, default=[*map(parse_work, HEADLINE)], help="sd1, sdxl or vae, and a size")
+    add(
+        "rows",
+        nargs="*",
+        type=parse_work,
+        default=[*map(parse_work, HEADLINE)],
+        help="sd1, sdxl, vae or esrgan, and a size",
+    )
     add("--peers", nargs="*", choices=("eager", "compiled"), default=["eager", "compiled"], help="default: both")
     add("--archs", nargs="*", default=["native", "sm_86"], help="our kernels; default: native sm_86")
     add("--repeats", type=int, choices=range(1, 10), default=1, metavar="N", help="runs of sdcli, for a median")

@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.nn.functional import interpolate, leaky_relu
 
 SAMPLES = 15
 UNETS = {
@@ -68,7 +69,36 @@ def as_cuda_graph(call: Call, repeats: int = 1) -> Call:
     return graph.replay
 
 
+def x4plus(picture: torch.Tensor) -> Call:
+    """Real-ESRGAN's RRDBNet, which diffusers lacks."""
+
+    def conv(inputs: int, outputs: int) -> torch.nn.Module:
+        return torch.nn.Conv2d(inputs, outputs, 3, padding=1).to(picture).to(memory_format=torch.channels_last)
+
+    first, last, (trunk, *doublings, hr) = conv(3, 64), conv(64, 3), [conv(64, 64) for _ in range(4)]
+    blocks = [[[conv(64 + 32 * k, 32 if k < 4 else 64) for k in range(5)] for _ in range(3)] for _ in range(23)]
+
+    def call() -> object:
+        x = start = first(picture)
+        for block in blocks:
+            before = x
+            for *growing, closing in block:
+                features = [x]
+                for layer in growing:
+                    features.append(leaky_relu(layer(torch.cat(features, 1)), 0.2))
+                x = x + 0.2 * closing(torch.cat(features, 1))
+            x = before + 0.2 * x
+        x = start + trunk(x)
+        for layer in doublings:
+            x = leaky_relu(layer(interpolate(x, scale_factor=2)), 0.2)
+        return last(leaky_relu(hr(x), 0.2))
+
+    return call
+
+
 def build(network: str, width: int, height: int, device: str) -> Call:
+    if network == "esrgan":
+        return x4plus(noise(device, 1, 3, height, width).contiguous(memory_format=torch.channels_last))
     from diffusers import AutoencoderKL, ControlNetModel, UNet2DConditionModel
 
     def prepared(model: Any) -> Any:
