@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from sdcli.kernels.weights import Floats
 
 Method = Literal["auto", "im2col", "direct", "implicit"]
 Precision = Literal["fp16", "fp32-sums"]  # the first allows short sums in fp16, where those are faster
-Progress = Callable[[str, int, int], None]  # "compiling" or "loading", units done, units in all
+Progress = Callable[[str, int, int], object]  # "compiling" or "loading", units done, units in all
 
 
 class Array(Protocol):
@@ -127,14 +127,9 @@ class Planner(Protocol):
         """
 
 
-PlanT = TypeVar("PlanT", bound=Plan)
-
-
-class BackendOf(Planner, Protocol[PlanT]):
-    def plan(self, stages: Mapping[str, Stage]) -> PlanT: ...
-
-    def load(self, plan: PlanT, progress: Progress | None = None) -> Loaded:
-        """Make a plan runnable, in place of the last one. Weights that both use stay, and the rest are freed."""
+class Backend(Planner, Protocol):
+    def load(self, plan: Any, progress: Progress | None = None) -> Loaded:
+        """Make one of its own plans runnable, in place of the last. Weights that both use stay, and the rest are freed."""
 
     def upload(self, values: Floats) -> Array: ...
 
@@ -160,6 +155,3 @@ class BackendOf(Planner, Protocol[PlanT]):
 
     def close(self) -> None:
         """Free all memory but the caller's arrays, and let go of every model. A later `load` starts afresh."""
-
-
-Backend = BackendOf[Any]

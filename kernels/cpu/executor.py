@@ -26,13 +26,12 @@ _BLAS = ThreadpoolController().select(user_api="blas")
 class CpuBackend:
     name = "CPU"
 
-    def __init__(self, max_bytes: int | None = None) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self) -> None:
         self._weights = _HeldWeights()
 
     @property
     def budget(self) -> int:
-        return self._max_bytes or host.available_bytes() + self._weights.own_bytes
+        return host.available_bytes() + self._weights.own_bytes
 
     def plan(self, stages: Mapping[str, Stage]) -> CpuPlan:
         return make_plan(stages, self.budget)

@@ -185,7 +185,7 @@ class Job:
             report.device = device.backend.name
         if not self.stages:
             return Runner(device.backend, {}, None, report, emit)
-        plan, programs = device.load(self.stages_for(pictures), report, lambda *progress: _tell(emit, *progress))
+        plan, programs = device.load(self.stages_for(pictures), report, lambda *fields: emit(ProgressEvent(*fields)))
         report.add(self.needs(plan))
         return Runner(device.backend, programs, plan, report, emit, pictures)
 
@@ -196,7 +196,3 @@ class Job:
             with step.timing(runner.report):
                 state = step.run(state, runner)
         return state.image
-
-
-def _tell(emit: Listener, task: str, done: int, total: int) -> None:
-    emit(ProgressEvent(task, done, total))

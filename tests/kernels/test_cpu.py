@@ -23,6 +23,13 @@ MIB = 1 << 20
 VECTOR = (1, 1, 1, 512)
 
 
+def with_budget(nbytes):
+    class Limited(CpuBackend):
+        budget = nbytes
+
+    return Limited()
+
+
 def chain(layers, make=weight):
     """Linear layers of 1 MiB each in float32."""
     x = placeholder("x", VECTOR)
@@ -104,21 +111,21 @@ def test_quantized_weights_stay_quantized():
 def test_short_memory_costs_speed_and_then_is_refused():
     stages, x = {"sampling": Stage(chain(8))}, normal(0, VECTOR)
     results = []
-    for backend, concessions in ((CpuBackend(), 0), (CpuBackend(7 * MIB), 1)):
+    for backend, concessions in ((CpuBackend(), 0), (with_budget(7 * MIB), 1)):
         plan = backend.plan(stages)
         assert len(plan.concessions) == concessions
         results.append(backend.load(plan).programs["sampling"](x=upload(backend, x))["y"])
 
     assert_within(*results, 0)
     with pytest.raises(MemoryShortage, match=r"needs 0\.01 GiB"):
-        CpuBackend(MIB).plan(stages)
+        with_budget(MIB).plan(stages)
 
 
 def test_a_leaner_graph_is_built_only_when_memory_is_short():
     large, small = (Graph({"y": silu(placeholder("x", (1, side, side, 64)))}) for side in (256, 16))
 
     roomy = CpuBackend().plan({"sampling": Stage(large, leaner=pytest.fail)})
-    tight = CpuBackend(8 * MIB).plan({"sampling": Stage(large, leaner=lambda: small)})
+    tight = with_budget(8 * MIB).plan({"sampling": Stage(large, leaner=lambda: small)})
 
     assert roomy.memory.peak > 8 * MIB > tight.memory.peak
     assert tight.concessions == ["sampling runs in parts"]
