@@ -132,18 +132,18 @@ struct Block {
         softmax.rescale();
         keep_weights();
       }
-      float extra_scores[kExtraKeys / 2];
+      float extra_scores[kExtraKeys / 2];  // apart from the others, or ptxas serialises the wgmmas
       Extra ? start_scores(extra_scores, own_queries, take_keys()) : q.release();
       start_output(softmax.out, weights, keys);
       await_output();
       if constexpr (Extra) {
         pin(extra_scores);
         k.release(), q.release();
-#pragma unroll
-        for (int i = 0; i < kExtraKeys / 2; ++i) softmax.scores[i] = extra_scores[i];
-        softmax.weigh_extra_keys(a);
+        softmax.weigh_extra_keys(a, extra_scores);
+        pin(softmax.out);
         u32 extra_weights[1][4];
-        softmax.weights(extra_weights[0], 0);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) extra_weights[0][i] = pack_halves(extra_scores[2 * i], extra_scores[2 * i + 1]);
         start_output(softmax.out, extra_weights, keys);
         await_output();
       }

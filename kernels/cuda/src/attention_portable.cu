@@ -149,7 +149,7 @@ struct Block {
       fetch_extra(values, a.v);
       compute_scores<kExtraKeys>();
 #pragma unroll
-      for (auto& strip : strips) strip.weigh_extra_keys(a);
+      for (auto& strip : strips) strip.weigh_extra_keys(a, strip.scores);
       await_copies<0>();
       __syncthreads();
       add_values<kExtraKeys>();

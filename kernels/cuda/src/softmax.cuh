@@ -138,8 +138,8 @@ struct Softmax {
     for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
   }
 
-  // Completes the output so far, and turns the extra keys' scores, which are the first, into their final weights.
-  DEVICE void weigh_extra_keys(const Attention& a) {
+  // Completes the output so far, and turns the extra keys' scores into their final weights.
+  DEVICE void weigh_extra_keys(const Attention& a, float* extra) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float share = __fdividef(1.f, reduce<4, Sum>(total[row]));
@@ -147,19 +147,19 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < Values / 4; ++i) out[i / 2 * 4 + 2 * row + i % 2] *= share;
 
+      const auto score = [&](int i) -> float& { return extra[i / 2 * 4 + 2 * row + i % 2]; };
       float largest = -3e38f, sum = 0;
 #pragma unroll
       for (int i = 0; i < kExtraKeys / 4; ++i) {
-        if (i / 2 * 8 + i % 2 + int(threadIdx.x % 4 * 2) >= a.extra_keys) score_at(row, i) = -3e38f;
-        largest = fmaxf(largest, score_at(row, i));
+        if (i / 2 * 8 + i % 2 + int(threadIdx.x % 4 * 2) >= a.extra_keys) score(i) = -3e38f;
+        largest = fmaxf(largest, score(i));
       }
       largest = reduce<4, Max>(largest);
 #pragma unroll
-      for (int i = 0; i < kExtraKeys / 4; ++i)
-        sum += score_at(row, i) = fast_exp2((score_at(row, i) - largest) * a.scale);
+      for (int i = 0; i < kExtraKeys / 4; ++i) sum += score(i) = fast_exp2((score(i) - largest) * a.scale);
       const float extra_share = __fdividef(1.f, reduce<4, Sum>(sum));
 #pragma unroll
-      for (int i = 0; i < kExtraKeys / 4; ++i) score_at(row, i) *= extra_share;
+      for (int i = 0; i < kExtraKeys / 4; ++i) score(i) *= extra_share;
     }
   }
 
