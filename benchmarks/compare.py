@@ -3,11 +3,13 @@
     python -m benchmarks.compare                                  # the four headline rows
     python -m benchmarks.compare sd1:512x768 vae:512x768 --peers eager --archs native
     python -m benchmarks.compare sd1+control:512x512 sdxl+control:1024x1024 --archs native
+    python -m benchmarks.compare sd1+batch:512x512 --archs native  # 8 pictures at once
     python -m benchmarks.compare --load times.json --chart docs/speed.svg
 
 Everything warms up at once, since compiling is work for the CPU. Then each is timed alone, on a quiet card.
 Our step is `sampling_s` of txt2img over 20 steps, sampler included; the peer's is its UNet call alone.
-Our decode is that of `bench vae`, and `esrgan` that of `bench upscale`. The peer needs torch and diffusers.
+Our decode is `decode_s` over 8 pictures drawn in turn, and so ends with bytes on the host. `esrgan` is `bench upscale`.
+The peer needs torch and diffusers.
 """
 
 import argparse
@@ -24,11 +26,11 @@ from typing import NamedTuple
 from benchmarks import report
 from benchmarks.common import ROOT, sdcli
 
-STEPS = 20
+STEPS, PICTURES = 20, 8
 HINT = ROOT / "docs" / "pictures" / "cat.webp"
 TITLES = {"sd1": "SD 1.5 step", "sdxl": "SDXL step", "vae": "VAE decode", "esrgan": "Real-ESRGAN x4plus"}
 TITLES |= {f"{model}+control": f"{TITLES[model]} with a ControlNet" for model in ("sd1", "sdxl")}
-BENCHES = {"vae": ("vae", "-m", "seeded:sd1"), "esrgan": ("upscale",)}
+TITLES |= {f"{model}+batch": f"{TITLES[model]} for each of {PICTURES} pictures" for model in ("sd1", "sdxl")}
 HEADLINE = ("sd1:512x512", "sdxl:1024x1024", "vae:512x512", "vae:1024x1024")
 
 
@@ -50,15 +52,21 @@ def parse_work(text: str) -> Work:
 def time_sdcli(work: Work, arch: str, device: str, steps: int = STEPS) -> tuple[float, str]:
     """Milliseconds, and the device's name."""
     options = ["-W", work.width, "-H", work.height, "--device", device, *([] if arch == "native" else ["--arch", arch])]
-    if bench := BENCHES.get(work.network):
-        result = sdcli("bench", *bench, "--conv-method", "auto", *options)
+    if work.network == "esrgan":
+        result = sdcli("bench", "upscale", "--conv-method", "auto", *options)
         return result["rows"][0]["ms"], result["device"]
+    family, _, addon = work.network.partition("+")
+    request: list[object] = ["-m", f"seeded:{family}", "--steps", steps]
+    if family == "vae":  # one step for each decode
+        request = ["-m", "seeded:sd1", "--steps", 1, "-b", PICTURES, "--batch-size", 1]
+    elif addon == "batch":
+        request += ["-b", PICTURES, "--batch-size", PICTURES]
+    elif addon == "control":
+        request += ["--control-net", f"seeded:{family}", "--control-image", HINT]
     with TemporaryDirectory() as folder:
-        family, _, addon = work.network.partition("+")
-        request = ["-m", f"seeded:{family}", "-p", "a lighthouse", "-s", 0, "--steps", steps, "-o", folder]
-        request += ["--control-net", f"seeded:{family}", "--control-image", HINT] if addon else []
-        result = sdcli("txt2img", *request, *options)
-    return 1000 * result["timings"]["sampling_s"] / steps, result["device"]
+        result = sdcli("txt2img", *request, "-p", "a lighthouse", "-s", 0, "-o", folder, *options)
+    seconds = result["timings"]["decode_s" if family == "vae" else "sampling_s"]
+    return 1000 * seconds / result["steps"], result["device"]
 
 
 class Peer:

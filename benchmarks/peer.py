@@ -3,6 +3,7 @@
 It warms up, says so in a line, waits for a line in return, and then prints its times as JSON.
 Weights are random, fp16 and channels-last, with fused QKV. A UNet step is a batch of two, as in guidance.
 With `+control`, it includes a full ControlNet as the pipeline calls it, with its hint's network.
+With `+batch`, it takes 8 pictures, and the time is that for each.
 """
 
 import json
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch.nn.functional import interpolate, leaky_relu
 
-SAMPLES = 15
+SAMPLES, PICTURES = 15, 8
 UNETS = {
     "sd1": {"cross_attention_dim": 768, "attention_head_dim": 8},
     "sdxl": {
@@ -106,18 +107,21 @@ def build(network: str, width: int, height: int, device: str) -> Call:
         return model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
     network, _, addon = network.partition("+")
-    latent = noise(device, 1 if network == "vae" else 2, 4, height // 8, width // 8)
+    rows = 1 if network == "vae" else 2 * PICTURES if addon == "batch" else 2
+    latent = noise(device, rows, 4, height // 8, width // 8)
     latent = latent.contiguous(memory_format=torch.channels_last)
     with torch.device(device):
         model = AutoencoderKL(**VAE) if network == "vae" else UNet2DConditionModel(**UNETS[network])
-        control = prepared(ControlNetModel(**control_config(network))) if addon else None
+        control = prepared(ControlNetModel(**control_config(network))) if addon == "control" else None
     model = prepared(model)
     model.fuse_qkv_projections()
     if network == "vae":
         return lambda: model.decoder(model.post_quant_conv(latent))
-    timesteps = torch.tensor([500.0, 500.0], device=device)
-    context = noise(device, 2, 77, model.config.cross_attention_dim)
-    added = {"text_embeds": noise(device, 2, 1280), "time_ids": noise(device, 2, 6)} if network == "sdxl" else None
+    timesteps = torch.tensor([500.0] * rows, device=device)
+    context = noise(device, rows, 77, model.config.cross_attention_dim)
+    added = (
+        {"text_embeds": noise(device, rows, 1280), "time_ids": noise(device, rows, 6)} if network == "sdxl" else None
+    )
     shared = {"added_cond_kwargs": added, "return_dict": False}
     if control is None:
         return lambda: model(latent, timesteps, context, **shared)[0]
@@ -150,7 +154,8 @@ def main(network: str, width: str, height: str, mode: str, device: str) -> None:
     times = {mode: median_ms(call, device)}
     if device == "cuda":
         times[f"{mode}, CUDA graph"] = median_ms(as_cuda_graph(call), device)
-    print(json.dumps(times), file=answers, flush=True)
+    pictures = PICTURES if network.endswith("+batch") else 1
+    print(json.dumps({name: ms / pictures for name, ms in times.items()}), file=answers, flush=True)
 
 
 if __name__ == "__main__":

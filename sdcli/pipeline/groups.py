@@ -111,8 +111,12 @@ class Group:
         self._loaded: Runner | None = None
 
     def load(self) -> None:
+        """Each member's report gets the device and the memory, and a share of the time."""
+        spent = Report()
         with failing(*self._members):
-            self._runner(self._members, self._members[0].report)
+            self._runner(self._members, spent)
+        for member in self._members:
+            member.report.add(spent.share(len(self._members)))
 
     def __iter__(self) -> Iterator[Member]:
         """Each when it is finished or has failed, in order."""

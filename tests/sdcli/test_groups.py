@@ -58,6 +58,7 @@ def test_each_picture_is_what_it_is_alone(demo, in_threes, settings):
     for _, picture, report in outcomes:
         alone = demo.generate(picture.request)
         assert same_pixels(picture.image, alone.pictures[0].image) and report.steps == alone.report.steps
+        assert report.device == "CPU" and report.memory["peak_mib"] >= alone.report.memory["peak_mib"]
 
 
 def test_only_prompts_of_one_form_share_the_card(demo, in_threes):
