@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.batch * self.pixels
+        return self.batch * self.height * self.width
 
 
 class Padding(NamedTuple):
@@ -59,8 +59,12 @@ class Conv:
 
     @property
     def window(self) -> tuple[int, int]:
-        shape = self.weight.shape
+        shape = self.weight.stored.shape
         return (shape[2], shape[3]) if len(shape) == 4 else (1, 1)
+
+    @cached_property
+    def is_linear(self) -> bool:
+        return self.window == (1, 1) and self.stride == 1 and not any(self.padding)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from sdcli.models.families import FAMILIES
 from sdcli.models.identify.kinds import addon_kind, refuse_addon, trained_family, unsupported_adapter
 from sdcli.models.identify.names import ldm_unet_name, network_of
 from sdcli.models.model import Model
+from sdcli.models.weights import Weights
 
 _THREADS = 8  # for files whose factors must be converted, such as BF16
 
@@ -47,6 +49,10 @@ _TEXT_LAYER = re.compile(
 )
 _SHOWS_FAMILY = re.compile(r"\.attn2\.to_[kv]\.|^text2\.")
 
+# Kept while their model or file is in use, for the next LoRA or strength.
+_NAMES_BY_KEY = WeakKeyDictionary[Weights, dict[str, str]]()
+_FACTORS = WeakKeyDictionary[Stored, Factor]()
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -59,7 +65,9 @@ def with_loras(model: Model, loras: Sequence[Lora]) -> Model:
     """Weights that no LoRA changes stay the same objects, so a back end keeps them."""
     if not loras:
         return model
-    named, by_key = dict(model.weights.named), _names_by_key(model)
+    if model.weights not in _NAMES_BY_KEY:
+        _NAMES_BY_KEY[model.weights] = _names_by_key(model)
+    named, by_key = dict(model.weights.named), _NAMES_BY_KEY[model.weights]
     for lora in loras:
         named |= _patched(model, named, by_key, lora)
     files = (*model.loras, *(lora.contents for lora in loras))
@@ -119,7 +127,7 @@ def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str
     def patch(name: str) -> Weight | None:
         strength = lora.unet_strength if network_of(name) == "unet" else lora.text_strength
         try:
-            factors = {role: _values(tensor) for role, tensor in layers[name].items()}
+            factors = {role: _factor(tensor) for role, tensor in layers[name].items()}
             rank = next(iter(factors["lora_down"].shape), None) if "lora_down" in factors else None
             make = patches_for_inpainting if name == "unet.conv_in.weight" and model.inpaints else patches_for
             patches = make(named[name], factors, strength, peft.scale(name, rank))
@@ -127,8 +135,9 @@ def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str
         except ShapeMismatch:
             return None
 
+    converts = any(x.format != "F16" and x.shape and x not in _FACTORS for x in contents.tensors.values())
     with ThreadPoolExecutor(_THREADS) as pool:
-        patched = dict(zip(layers, pool.map(patch, layers), strict=True))
+        patched = dict(zip(layers, pool.map(patch, layers) if converts else map(patch, layers), strict=True))
     unmatched += [tensor.name for name, weight in patched.items() if weight is None for tensor in layers[name].values()]
 
     misfit, count = f"{path} does not fit {model.name} ({model.family.title})", len(contents.tensors)
@@ -142,6 +151,12 @@ def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str
     if family is not model.family and not any(map(_SHOWS_FAMILY.search, layers)):
         raise ModelError(f"{misfit}: its {count} tensors were trained for {family.title}")
     return {name: weight for name, weight in patched.items() if weight}
+
+
+def _factor(tensor: Stored) -> Factor:
+    if tensor not in _FACTORS:
+        _FACTORS[tensor] = _values(tensor)
+    return _FACTORS[tensor]
 
 
 def _values(tensor: Stored) -> Factor:

@@ -1,7 +1,9 @@
 """A GPU or the CPU, which any number of models use in turn."""
 
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from sdcli.errors import RequestError
@@ -44,9 +46,9 @@ class Device:
     ) -> tuple["Plan", Mapping[str, "Program"]]:
         """Plans and loads the stages, unless they were the last to be loaded."""
         if self._loaded is None or self._loaded[0] != stages:
-            with report.timing("compile"):
+            with report.timing("compile"), _without_collecting():
                 plan = self.backend.plan(stages)
-            with report.timing("load"):
+            with report.timing("load"), _without_collecting():
                 loaded = self.borrow().load(plan, progress)
                 self.backend.synchronize()
             report.timings["load_s"] -= loaded.compile_s
@@ -65,6 +67,18 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A plan is many objects and no garbage. Python's searches for some would add half to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def warm_up(device: str) -> None:

@@ -1,7 +1,7 @@
 """Each fusion gives some tensors a node that does more; nodes that lose their readers are then dropped."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -102,7 +102,7 @@ def fold_concats(nodes: Nodes, readers: Counter[Tensor]) -> None:
             nodes[tensor] = replace(node, inputs=halves(node.inputs))
         elif isinstance(node, Product) and node.shortcut:
             nodes[tensor] = replace(node, shortcut_sources=halves(node.shortcut_sources))
-        elif isinstance(node, Product) and node.is_linear:
+        elif isinstance(node, Product) and node.is_linear and halves(node.sources) != node.sources:
             nodes[tensor] = replace(node, sources=halves(node.sources))
 
 
@@ -211,14 +211,18 @@ def fuse(graph: Graph, fusions: Sequence[Fusion]) -> Nodes:
     readers = Counter([*graph.outputs.values(), *(source for tensor in graph.tensors for source in tensor.inputs)])
     for apply in fusions:
         apply(nodes, readers)
-        needed, pending = set(), list(graph.outputs.values())
-        while pending:
-            if (tensor := pending.pop()) not in needed:
-                needed.add(tensor)
-                pending += nodes[tensor].inputs
-        nodes = {tensor: node for tensor, node in nodes.items() if tensor in needed}
+        nodes = _needed(nodes, graph.outputs.values())
     # A merged or stacked tensor has the serial of its first reader, and more channels.
     return dict(sorted(nodes.items(), key=lambda item: (item[0].serial, -item[0].channels)))
+
+
+def _needed(nodes: Nodes, outputs: Iterable[Tensor]) -> Nodes:
+    needed, pending = set(), list(outputs)
+    while pending:
+        if (tensor := pending.pop()) not in needed:
+            needed.add(tensor)
+            pending += nodes[tensor].inputs
+    return nodes if len(needed) == len(nodes) else {tensor: node for tensor, node in nodes.items() if tensor in needed}
 
 
 def _unfused(tensor: Tensor) -> Node:

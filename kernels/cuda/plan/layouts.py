@@ -1,10 +1,13 @@
 """How weights lie on the card. A layout names its sources and gives their places, without reading any of them."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +18,7 @@ from sdcli.kernels.cuda.plan.patches import PatchTable
 from sdcli.kernels.cuda.plan.taps import UPSAMPLING, WINOGRAD
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
-from sdcli.kernels.weights import Bytes, Floats, Weight
+from sdcli.kernels.weights import Bytes, Floats, Stored, Weight
 
 COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
 ALIGNMENT = 256
@@ -35,8 +38,8 @@ class NormVectors:
     norm: GroupNorm | LayerNorm
 
     @property
-    def name(self) -> str:
-        return self.norm.scale.stored.name
+    def stored(self) -> Stored:
+        return self.norm.scale.stored
 
     @property
     def nbytes(self) -> int:
@@ -56,8 +59,8 @@ class Leaks:
     slopes: Weight
 
     @property
-    def name(self) -> str:
-        return self.slopes.stored.name
+    def stored(self) -> Stored:
+        return self.slopes.stored
 
     @property
     def nbytes(self) -> int:
@@ -139,12 +142,22 @@ class Matrix:
     winograd: bool  # its taps are combined already, as Hopper's kernel needs them
     depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
 
+    @staticmethod
+    def of(*fields: Any) -> "Matrix":
+        """One object for all plans that need it, so that its parts are worked out once."""
+        return _MATRICES.get(fields) or _MATRICES.setdefault(fields, Matrix(*fields))
+
+    def holding(self, convs: tuple[Conv, ...], shortcut: Conv | None, layer_norm: LayerNorm | None) -> "Matrix":
+        """Other weights, packed the same way."""
+        packing = [getattr(self, field.name) for field in dataclasses.fields(self)[3:]]
+        return Matrix.of(convs, shortcut, layer_norm, *packing)
+
     def __hash__(self) -> int:
         return hash(self.convs[0].weight.stored)
 
     @property
-    def name(self) -> str:
-        return self.convs[0].weight.stored.name
+    def stored(self) -> Stored:
+        return self.convs[0].weight.stored
 
     @cached_property
     def columns(self) -> int:
@@ -262,5 +275,7 @@ class Matrix:
             *self.packing(payloads, packed, scale), sum_columns(at.plus(self.sums_at)),
         ]  # fmt: skip
 
+
+_MATRICES = WeakValueDictionary[tuple[object, ...], Matrix]()
 
 WeightLayout = Matrix | NormVectors | Leaks

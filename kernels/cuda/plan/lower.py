@@ -1,6 +1,7 @@
 """From fused nodes and their choices to launches over symbolic buffers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from math import ceil, prod
 from typing import assert_never
 
@@ -23,6 +24,8 @@ from sdcli.kernels.graph import Graph, Tensor
 from sdcli.kernels.weights import Weight
 
 LONGEST_LAUNCH_MS = 200  # a display's watchdog resets the card after 2 s
+
+_product_us = lru_cache(1024)(estimates.product_us)  # a network repeats a few products many times
 
 
 class Lowering:
@@ -111,7 +114,7 @@ class Lowering:
 
     def _use(self, layout: WeightLayout) -> Address:
         self.layouts[layout] = None
-        self._name = layout.name.removesuffix(".weight")
+        self._name = layout.stored.name.removesuffix(".weight")
         return Address(layout)
 
     def _place_of(self, tensor: Tensor) -> View:
@@ -294,7 +297,7 @@ class Lowering:
             else dict(activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
         )
         layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.tile.packs_winograd, choice.depth(problem)
-        matrix = Matrix(node.convs, node.shortcut, node.layer_norm, *layout)
+        matrix = Matrix.of(node.convs, node.shortcut, node.layer_norm, *layout)
         fields, transfers = self._scaled_weights(matrix, node.factor) if node.factor else self._weights(matrix)
         fields |= epilogue | dict(affine=affine)
         if node.layer_norm:
@@ -315,12 +318,14 @@ class Lowering:
             self._channel_moments[tensor] = ChannelMoments(moments, tensor.channels, 1, pairs)
 
         main = self._layer(
-            choice.method, estimates.product_us(card, whole, choice), estimates.moved_bytes(whole), flop=whole.flop,
+            choice.method, _product_us(card, whole, choice), estimates.moved_bytes(whole), flop=whole.flop,
             detail=_describe(node, whole, choice), scratch=choice.scratch_bytes(problem),
             half_sums=choice.tile.half_sums(card),
         )  # fmt: skip
-        join = self._layer("reduce", estimates.join_us(card, problem, choice), choice.partial_bytes(problem))
-        partials = Address(Buffer(choice.partial_bytes(problem))) if choice.splits > 1 else None
+        layers, partials = [main], None
+        if choice.splits > 1:
+            partials = Address(Buffer(choice.partial_bytes(problem)))
+            layers.append(self._layer("reduce", estimates.join_us(card, problem, choice), partials.block.nbytes))
         top, left = node.conv.padding[:2]
         if choice.band:
             shape = out.shape._replace(height=choice.band, channels=problem.unfolded_channels)
@@ -342,7 +347,7 @@ class Lowering:
             views = windowed, own_shortcuts, own_addends, out.rows(first, count)
             launches = multiply(card, problem, choice, *views, own, partials)
             launches[0].awaits, transfers = transfers, []
-            for layer, launch in zip((main, join), launches, strict=False):
+            for layer, launch in zip(layers, launches, strict=False):
                 self._emit(layer, launch)
             moments = moments and moments._replace(data=moments.data.plus(8 * parts * pairs))
         return result

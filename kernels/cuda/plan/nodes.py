@@ -48,7 +48,7 @@ class Product:
 
     @property
     def is_linear(self) -> bool:
-        return self.conv.window == (1, 1) and self.conv.stride == 1 and not any(self.conv.padding)
+        return self.convs[0].is_linear
 
     @property
     def is_bare(self) -> bool:

@@ -35,6 +35,7 @@ class StagePlan:
     arena_bytes: int
     host_offsets: Offsets  # of activations that the kernels reach over the bus
     host_arena_bytes: int
+    original: "StagePlan | None" = None  # of a twin, whose launches name that plan's layouts in place of its own
 
     @cached_property
     def layers(self) -> list[Layer]:

@@ -4,7 +4,7 @@ import os
 import platform
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from sdcli.kernels.cuda.plan.elementwise import THREADS, WEIGHTED_SUM
 from sdcli.kernels.cuda.plan.fit import JobPlan, plan_batch, plan_job, total_bytes
 from sdcli.kernels.cuda.plan.launch import Block, Kernel, Launch, ceil_div
 from sdcli.kernels.cuda.plan.stage import ANY_SIZE, BatchGraph, FusedGraph, StagePlan
+from sdcli.kernels.cuda.plan.twins import Twins
 from sdcli.kernels.cuda.runtime.downloads import TO_BYTES, Downloads
 from sdcli.kernels.cuda.runtime.gpu import Gpu
 from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
@@ -27,6 +28,7 @@ from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.cuda.runtime.weights import load_weights, packing_kernels
 from sdcli.kernels.errors import MemoryShortage, PinningFailed
+from sdcli.kernels.graph import Graph
 from sdcli.kernels.host import available_bytes
 from sdcli.kernels.levels import Levels, to_levels
 from sdcli.kernels.weights import Floats, Stored
@@ -45,15 +47,24 @@ class CudaPlanner:
         self.card, self.budget, self.host_budget = card, budget, host_budget
         self._fuse = fuse = lru_cache(RECENT)(partial(FusedGraph, card))
         self._widen = widen = lru_cache(RECENT)(BatchGraph)
+        self._twins = twins = Twins(RECENT)
 
-        def graph_of(name: str, stage: Stage) -> FusedGraph | BatchGraph:
-            alone = fuse(name, stage.graph, stage.method, stage.precision)
-            return alone if stage.pictures == 1 else widen(alone, replace(stage, spare_bytes=0))
+        def graph_of(name: str, stage: Stage, graph: Graph) -> FusedGraph | BatchGraph:
+            alone = fuse(name, graph, stage.method, stage.precision)
+            return (
+                alone if stage.pictures == 1 else widen(alone, replace(stage, graph=graph, leaner=None, spare_bytes=0))
+            )
 
         def fit(named: tuple[tuple[str, Stage], ...], budget: int, host_budget: int) -> JobPlan:
+            stages, graphs = dict(named), {name: stage.graph for name, stage in named}
+            originals = {name: twins.original(graph) for name, graph in graphs.items()}
+            if originals != graphs:  # only the fastest plans are shared, since the others depend on the patches' sizes
+                fused = {name: graph_of(name, stage, originals[name]) for name, stage in named}
+                if (job := twins.repatched(plan_batch(fused, stages, ANY_SIZE), graphs)) and job.memory.peak <= budget:
+                    return job
             if all(stage.pictures == 1 for _, stage in named):
-                return plan_job(fuse, dict(named), budget, host_budget)
-            return plan_batch({name: graph_of(name, stage) for name, stage in named}, dict(named), budget)
+                return plan_job(fuse, stages, budget, host_budget)
+            return plan_batch({name: graph_of(name, stage, stage.graph) for name, stage in named}, stages, budget)
 
         self._graph_of, self._fit = graph_of, lru_cache(RECENT)(fit)
 
@@ -65,7 +76,7 @@ class CudaPlanner:
         return durations(self.card, plan)
 
     def run_seconds(self, name: str, stage: Stage) -> float:
-        return self._graph_of(name, stage).run_us / 1e6
+        return self._graph_of(name, stage, self._twins.original(stage.graph)).run_us / 1e6
 
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
         # The host's free memory changes all the time and seldom matters, so it is kept out of the first key.
@@ -83,7 +94,8 @@ class CudaBackend(CudaPlanner):
         self._unpinnable = ANY_SIZE  # the least that the host has refused to pin
         self._kernels: set[Kernel] = set()
         self._downloads = Downloads(device)
-        self._programs: dict[tuple[StagePlan, bool], CudaProgram] = {}
+        self._prepared = weakref.WeakSet[StagePlan]()
+        self._programs: dict[Hashable, CudaProgram] = {}
         self._stages_of = weakref.WeakKeyDictionary[JobPlan, Mapping[str, Stage]]()
         self._stored = frozenset[Stored]()  # of the last job planned
         self._measure_budgets()
@@ -112,6 +124,7 @@ class CudaBackend(CudaPlanner):
     def _forget_plans(self) -> None:
         self._fuse.cache_clear()
         self._widen.cache_clear()
+        self._twins.clear()
         self._fit.cache_clear()
         self._programs, self._stored = {}, frozenset()
 
@@ -134,9 +147,10 @@ class CudaBackend(CudaPlanner):
     def _load(self, plan: JobPlan, progress: Progress | None) -> Loaded:
         self._device.enter()
         stages, start = plan.stages.values(), time.perf_counter()
-        new = [stage for stage in stages if (stage, plan.swaps_weights) not in self._programs]
+        new = [stage for stage in stages if stage not in self._prepared]
         kernels = {launch.kernel for stage in new for launch in (*stage.hoisted, *stage.launches)}
         self._prepare(kernels | packing_kernels(r for stage in new for r in stage.layouts), progress)
+        self._prepared.update(new)
         compile_s = time.perf_counter() - start
 
         memory = self._memory
@@ -175,8 +189,12 @@ class CudaBackend(CudaPlanner):
         self._kernels.update(missing)
 
     def _program(self, plan: StagePlan, swaps_weights: bool) -> CudaProgram:
-        program = self._programs.pop((plan, swaps_weights), None) or self._bind(plan, swaps_weights)
-        self._programs[plan, swaps_weights] = program
+        """Twins share one, since each one's weights take the other's place."""
+        slabs = self._memory.weights.addresses, self._memory.host_weights.addresses
+        places = [slabs[layout in plan.streamed].get(layout) for layout in plan.layouts]
+        key = plan if swaps_weights else plan.original or plan, swaps_weights, *places
+        program = self._programs.pop(key, None) or self._bind(plan, swaps_weights)
+        self._programs[key] = program
         if len(self._programs) > RECENT:
             del self._programs[next(iter(self._programs))]
         return program
@@ -189,6 +207,8 @@ class CudaBackend(CudaPlanner):
             reload_weights = partial(load_weights, self._device, weights, base) if weights else None
         addresses: dict[Block, int] = {layout: weights[layout] for layout in plan.resident}
         addresses |= {layout: self._memory.host_weights.addresses[layout] for layout in plan.streamed}
+        if plan.original:
+            addresses = {old: addresses[new] for old, new in zip(plan.original.layouts, plan.layouts, strict=True)}
         addresses |= {block: base + offset for block, offset in plan.offsets.items()}
         addresses |= {block: self._memory.host_arena.ptr + offset for block, offset in plan.host_offsets.items()}
         return CudaProgram(self._memory, plan, addresses, reload_weights)

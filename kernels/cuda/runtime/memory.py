@@ -7,11 +7,11 @@ from itertools import accumulate
 from types import SimpleNamespace
 
 from sdcli.kernels.cuda.plan.fit import JobPlan, total_bytes
-from sdcli.kernels.cuda.plan.layouts import WeightLayout
+from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Allocation, Gpu
 from sdcli.kernels.errors import DeviceError
 
-MOST_WASTE = 0.1  # of a slab that is kept: another picture size may need a few weights packed another way
+MOST_WASTE = 0.1  # of a slab that is kept, in weights that the plan does not use in any form
 EMPTY: Allocation = SimpleNamespace(ptr=0, size=0)
 
 
@@ -74,6 +74,7 @@ class Slabs:
         self._device, self._on_host = device, on_host
         self._slabs: dict[Allocation, list[WeightLayout]] = {}
         self.addresses: dict[WeightLayout, int] = {}
+        self._unwritten: dict[WeightLayout, int] = {}
 
     @property
     def nbytes(self) -> int:
@@ -82,22 +83,37 @@ class Slabs:
     def keep_for(self, wanted: Sequence[WeightLayout], slack: int) -> int:
         """Free the slabs that `wanted` has little use for. Gives the unused bytes that stay, at most `slack`."""
         needed, wasted = set(wanted), 0
+        self._hand_over(wanted, needed)
+        convs = {layout.convs for layout in wanted if isinstance(layout, Matrix)}
         for slab, layouts in list(self._slabs.items()):
-            waste = total_bytes(layout for layout in layouts if layout not in needed)
-            if waste <= min(slack - wasted, MOST_WASTE * slab.size):
-                wasted += waste
+            unused = [layout for layout in layouts if layout not in needed]
+            # Another picture size may want a weight packed another way, and the next one this way again.
+            foreign = (layout for layout in unused if not (isinstance(layout, Matrix) and layout.convs in convs))
+            if total_bytes(foreign) <= MOST_WASTE * slab.size and total_bytes(unused) <= slack - wasted:
+                wasted += total_bytes(unused)
                 continue
             self._device.synchronize()
             for layout in self._slabs.pop(slab):
                 del self.addresses[layout]
+                self._unwritten.pop(layout, None)
         return wasted
 
+    def _hand_over(self, wanted: Sequence[WeightLayout], needed: set[WeightLayout]) -> None:
+        """A weight with other patches takes the place of the one before it."""
+        heirs = {(layout.stored, layout.nbytes): layout for layout in wanted if layout not in self.addresses}
+        for layouts in self._slabs.values() if heirs else ():
+            for index, old in enumerate(layouts):
+                if old not in needed and (heir := heirs.pop((old.stored, old.nbytes), None)):
+                    layouts[index] = heir
+                    self.addresses[heir] = self._unwritten[heir] = self.addresses.pop(old)
+
     def add(self, wanted: Sequence[WeightLayout]) -> dict[WeightLayout, int]:
-        """Allocate those that are missing, and give their addresses."""
-        networks, added = defaultdict[str, list[WeightLayout]](list), dict[WeightLayout, int]()
+        """Allocate those that are missing. Gives the addresses of all that must now be loaded."""
+        networks = defaultdict[str, list[WeightLayout]](list)
+        added, self._unwritten = self._unwritten, {}
         for layout in wanted:
             if layout not in self.addresses:
-                networks[layout.name.partition(".")[0]].append(layout)
+                networks[layout.stored.name.partition(".")[0]].append(layout)
         for layouts in networks.values():
             slab = self._device.allocate(total_bytes(layouts), self._on_host)
             self._slabs[slab] = layouts
