@@ -40,6 +40,7 @@ class Stage:
     precision: Precision = "fp16"
     per_picture: frozenset[str] = frozenset()
     pictures: int = 1
+    transient: bool = False  # it runs seldom, so its weights are loaded for each run and then give their room up
 
     def is_shared(self, name: str, rows: int) -> bool:
         return rows == 1 and name not in self.per_picture

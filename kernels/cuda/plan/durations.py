@@ -21,7 +21,7 @@ SPILL_SHARE = 0.57  # of the bus's rate, for kernels that read and write the hos
 def durations(card: Card, job: JobPlan) -> dict[str, Duration]:
     found = {}
     for name, stage in job.stages.items():
-        reloaded = total_bytes(stage.resident) if job.swaps_weights and len(job.stages) > 1 else 0
+        reloaded = total_bytes(stage.resident) if job.swaps(name) and len(job.stages) > 1 else 0
         setup = reloaded / min(LOAD_BYTES_PER_S, card.bus_bytes_per_s) + stage.array_bytes / ARRAY_BYTES_PER_S
         found[name] = Duration(setup + _seconds(card, stage, stage.hoisted), _seconds(card, stage, stage.launches))
     return found

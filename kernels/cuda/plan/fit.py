@@ -28,6 +28,10 @@ class JobPlan:
     spare_bytes: Mapping[str, int]
     swaps_weights: bool = False  # weights share the arena, and are loaded again whenever their stage comes up
     concessions: tuple[str, ...] = ()
+    transient: frozenset[str] = frozenset()  # stages whose weights do so in any case
+
+    def swaps(self, name: str) -> bool:
+        return self.swaps_weights or name in self.transient
 
     @property
     def layers(self) -> list[Layer]:
@@ -36,7 +40,8 @@ class JobPlan:
     @cached_property
     def resident(self) -> list[WeightLayout]:
         """Weights that stay on the card through the whole job."""
-        return [] if self.swaps_weights else list(dict.fromkeys(r for s in self.stages.values() for r in s.resident))
+        staying = (stage for name, stage in self.stages.items() if not self.swaps(name))
+        return list(dict.fromkeys(layout for stage in staying for layout in stage.resident))
 
     @cached_property
     def streamed(self) -> list[WeightLayout]:
@@ -44,7 +49,7 @@ class JobPlan:
 
     @cached_property
     def arena_bytes(self) -> int:
-        return max(_footprint(stage) if self.swaps_weights else _scratch(stage) for stage in self.stages.values())
+        return max(_footprint(stage) if self.swaps(name) else _scratch(stage) for name, stage in self.stages.items())
 
     @property
     def host_arena_bytes(self) -> int:
@@ -56,6 +61,7 @@ class JobPlan:
         kept = total_bytes(self.resident)
         weights = max(total_bytes(stage.resident) for stage in self.stages.values()) if self.swaps_weights else kept
         stages = {name: stage.arena_bytes + arrays[name] for name, stage in self.stages.items()}
+        stages |= {name: _footprint(self.stages[name]) + arrays[name] for name in self.transient}
         host = self.host_arena_bytes + total_bytes(self.streamed)
         # Arrays add up: giving a stage's back to the driver would stall the card at every picture.
         return Memory(weights, stages, kept + self.arena_bytes + sum(arrays.values()), host)
@@ -73,13 +79,17 @@ def _footprint(plan: StagePlan) -> int:
 def plan_batch(graphs: Mapping[str, FusedGraph | BatchGraph], stages: Mapping[str, Stage], budget: int) -> JobPlan:
     """Only the fastest plans will do: under any other budget, a picture alone would be summed in another order."""
     spare = {name: stage.pictures * stage.spare_bytes for name, stage in stages.items()}
-    job = JobPlan({name: graph.fastest for name, graph in graphs.items()}, spare)
+    job = JobPlan({name: graph.fastest for name, graph in graphs.items()}, spare, transient=_transient(stages))
     if job.memory.peak > budget:
         raise MemoryShortage(
             f"{max(stage.pictures for stage in stages.values())} pictures at once need {_needed(job)} on the card, "
             f"and {_allowed(budget)} may be used: lower --batch-size, or leave it out"
         )
     return job
+
+
+def _transient(stages: Mapping[str, Stage]) -> frozenset[str]:
+    return frozenset(name for name, stage in stages.items() if stage.transient)
 
 
 def _needed(job: JobPlan) -> str:
@@ -93,7 +103,7 @@ def _allowed(budget: int) -> str:
 def plan_job(fuser: Fuser, stages: Mapping[str, Stage], budget: int, host_budget: int) -> JobPlan:
     graphs = {name: fuser(name, stage.graph, stage.method, stage.precision) for name, stage in stages.items()}
     spare = {name: stage.spare_bytes for name, stage in stages.items()}
-    job = JobPlan({name: fused.fastest for name, fused in graphs.items()}, spare)
+    job = JobPlan({name: fused.fastest for name, fused in graphs.items()}, spare, transient=_transient(stages))
     if job.memory.peak <= budget:
         return job
 

@@ -168,7 +168,7 @@ class CudaBackend(CudaPlanner):
         }
 
         start = time.perf_counter()
-        programs = {name: self._program(stage, plan.swaps_weights) for name, stage in plan.stages.items()}
+        programs = {name: self._program(stage, plan.swaps(name)) for name, stage in plan.stages.items()}
         return Loaded(plan, programs, compile_s + time.perf_counter() - start)
 
     def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:

@@ -60,7 +60,8 @@ class EncodeReference(Step):
     picture: Image.Image  # at the encoder's size
 
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
-        return {self.name: Stage(graphs(self.adapter.tokens_graph, self.encoder)(), precision="fp32-sums")}
+        graph = graphs(self.adapter.tokens_graph, self.encoder)
+        return {self.name: Stage(graph(), precision="fp32-sums", transient=True)}
 
     def run(self, state: State, runner: Runner) -> State:
         program, pixels = runner.programs[self.name], self.picture.tobytes()

@@ -121,6 +121,15 @@ def test_the_largest_network_stays_while_streaming_the_others_is_enough():
     assert with_no_host_memory.swaps_weights and not with_no_host_memory.memory.host
 
 
+def test_a_transient_stage_gives_its_room_up_and_runs_again(cuda):
+    stages = {"once": Stage(chain(1, 5, 64, 2), transient=True), "often": Stage(chain(2, 5, 64, 1))}
+    plan = cuda.plan(stages)
+    assert plan.memory.weights == cuda.plan({"often": stages["often"]}).memory.weights and not plan.concessions
+    for name in ("once", "often", "once"):
+        inputs = inputs_of(graph := stages[name].graph)
+        assert_equals_unfused(results(cuda, plan, inputs, name), graph, inputs)
+
+
 def test_a_job_that_cannot_fit_the_host_is_refused_with_the_cap_as_it_was_given():
     with pytest.raises(MemoryShortage, match=r"within 0\.30 GiB on the card this job needs 0\.\d GiB of the host's"):
         CudaPlanner(typical_card("sm_86"), int(0.3 * 2**30), 2**20).plan({"test": Stage(chain(0, 2048, 32, 1))})
