@@ -5,7 +5,7 @@ Every tensor is [batch, height, width, channels]. A sequence is [batch, 1, token
 the back end's business.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
@@ -175,6 +175,11 @@ class Tensor:
     inputs: tuple["Tensor", ...] = field(repr=False)
     shape: Shape
     serial: int = field(default_factory=_serials.__next__, repr=False)  # back ends run operations in written order
+    step_invariant: bool = field(init=False, repr=False)  # it depends on such inputs alone, so it can be hoisted
+
+    def __post_init__(self) -> None:
+        sources = [self.op] if isinstance(self.op, Input) else self.inputs
+        object.__setattr__(self, "step_invariant", all(source.step_invariant for source in sources))
 
     @property
     def channels(self) -> int:
@@ -216,7 +221,12 @@ class Graph:
     @cached_property
     def tensors(self) -> list[Tensor]:
         """All that the outputs depend on, each after its inputs."""
-        return ancestors(self.outputs.values())
+        seen, pending = set(), list(self.outputs.values())
+        while pending:
+            if (tensor := pending.pop()) not in seen:
+                seen.add(tensor)
+                pending += tensor.inputs
+        return sorted(seen, key=lambda tensor: tensor.serial)
 
     @cached_property
     def inputs(self) -> dict[str, Tensor]:
@@ -230,15 +240,6 @@ class Graph:
     @property
     def flop(self) -> int:
         return sum(map(textbook_flop, self.tensors))
-
-
-def ancestors(roots: Iterable[Tensor]) -> list[Tensor]:
-    seen, pending = set(), list(roots)
-    while pending:
-        if (tensor := pending.pop()) not in seen:
-            seen.add(tensor)
-            pending += tensor.inputs
-    return sorted(seen, key=lambda tensor: tensor.serial)
 
 
 def textbook_flop(tensor: Tensor) -> int:

@@ -25,8 +25,9 @@ def durations(plan: CpuPlan) -> dict[str, Duration]:
     found = {}
     for name, schedule in plan.schedules.items():
         converting = per_weight * sum(prod(weight.shape) for weight, held in schedule.unpacked.items() if held)
-        setup = seconds(step for step in schedule.steps if step.step_invariant)
-        run, pictures = seconds(step for step in schedule.steps if not step.step_invariant), plan.stages[name].pictures
+        setup = seconds(step for step in schedule.steps if step.tensor.step_invariant)
+        run = seconds(step for step in schedule.steps if not step.tensor.step_invariant)
+        pictures = plan.stages[name].pictures
         found[name] = Duration(converting + pictures * setup, pictures * run)
     return found
 

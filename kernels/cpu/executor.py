@@ -163,9 +163,7 @@ class CpuProgram:
         for tensor, given in values.items():
             if given.shape != tensor.shape:
                 raise ValueError(f"{tensor.op} takes {tensor.shape}, not {given.shape}")
-        step_invariant_inputs = [
-            tensor for tensor in values if isinstance(tensor.op, graph.Input) and tensor.op.step_invariant
-        ]
+        step_invariant_inputs = [tensor for tensor in values if tensor.step_invariant]
         if any(self._step_invariant.get(tensor) is not values[tensor] for tensor in step_invariant_inputs):
             self._step_invariant = {}
         values |= self._step_invariant
@@ -174,7 +172,7 @@ class CpuProgram:
         timings = []
         with np.errstate(all="ignore"):  # overflow is expected in exp, and callers look for NaN in the results
             for step in schedule.steps:
-                if not (step.step_invariant and self._step_invariant):
+                if not (step.tensor.step_invariant and self._step_invariant):
                     timings += self._run_step(step, values)
                 for tensor in step.dying:
                     values.pop(tensor, None)

@@ -16,7 +16,6 @@ from sdcli.kernels.graph import (
     Geglu,
     Graph,
     GroupNorm,
-    Input,
     LayerNorm,
     LeakyRelu,
     Padding,
@@ -44,7 +43,6 @@ _PIECES_ALIVE = 6
 class Step:
     tensor: Tensor
     layers: tuple[Layer, ...]  # the last one computes the tensor; any before it unpack or unfold for it
-    step_invariant: bool
     one_thread: bool
     dying: tuple[Tensor, ...]
 
@@ -109,13 +107,9 @@ def make_plan(stages: Mapping[str, Stage], budget: int) -> CpuPlan:
 
 
 def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedule:
-    step_invariant: set[Tensor] = set()
-    for tensor in graph.tensors:
-        if tensor.op.step_invariant if isinstance(tensor.op, Input) else step_invariant.issuperset(tensor.inputs):
-            step_invariant.add(tensor)
     work = [tensor for tensor in graph.tensors if tensor.inputs]
-    needed = {source for tensor in work if tensor not in step_invariant for source in tensor.inputs}
-    kept = frozenset(step_invariant & {*needed, *graph.outputs.values()})
+    needed = {source for tensor in work if not tensor.step_invariant for source in tensor.inputs}
+    kept = frozenset(tensor for tensor in (*needed, *graph.outputs.values()) if tensor.step_invariant)
     lasting = {*kept, *graph.inputs.values(), *graph.outputs.values()}
     last_reader = {source: tensor for tensor in work for source in tensor.inputs if source not in lasting}
     unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in t.weights}
@@ -126,7 +120,7 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
         dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
         layers = _layers(name, tensor, stage.method, [w for w in tensor.weights if not unpacked[w]])
         one_thread = 0 < _flop_of_one_product(tensor, layers[-1].method) < THREADED_FLOP
-        steps.append(Step(tensor, layers, tensor in step_invariant, one_thread, dying))
+        steps.append(Step(tensor, layers, one_thread, dying))
         live += 0 if tensor in kept else _bytes(tensor)
         peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
         live -= sum(map(_bytes, dying))

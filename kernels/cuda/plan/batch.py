@@ -4,7 +4,7 @@ The single picture's graph is fused and its methods are chosen. Only then is it 
 sums stays. Row r of picture p is image r * pictures + p, which keeps repeats and slices of rows what they were.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import lru_cache
 from math import prod
@@ -91,17 +91,11 @@ def retiled(card: Card, problem: Problem, alone: Choice, emits_rows: bool, emits
     return min(choices, key=lambda choice: total_us(card, problem, choice))
 
 
-def run_us(
-    card: Card,
-    nodes: Nodes,
-    hoisted: Collection[Tensor],
-    problems: Mapping[Tensor, Problem],
-    choices: Mapping[Tensor, Choice],
-) -> float:
+def run_us(card: Card, nodes: Nodes, problems: Mapping[Tensor, Problem], choices: Mapping[Tensor, Choice]) -> float:
     """Roughly what a run takes, without lowering it."""
     total = 0.0
     for tensor, node in nodes.items():
-        match None if tensor in hoisted else node:
+        match None if tensor.step_invariant else node:
             case Plain(Attention(heads), (_, keys, *_)):
                 scores = heads * tensor.shape.rows * keys.shape.pixels
                 total += attention_us(card, textbook_flop(tensor), scores)

@@ -102,7 +102,7 @@ def options(card: Card, problem: Problem, method: Method) -> list[Option]:
     return useful
 
 
-def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
+def live_bytes(nodes: Nodes) -> dict[Tensor, int]:
     """The bytes of the tensors that are alive while each node runs, without its own scratch."""
     owners: dict[Tensor, Tensor] = {}
     first, last = {}, {}
@@ -115,8 +115,8 @@ def live_bytes(nodes: Nodes, step_invariant: set[Tensor]) -> dict[Tensor, int]:
     changes = [0] * (len(nodes) + 1)
     for tensor, end in last.items():
         nbytes = 2 * tensor.shape.rows * round_up(tensor.channels, 8)
-        changes[0 if tensor in step_invariant else first[tensor]] += nbytes
-        changes[-1 if tensor in step_invariant else end + 1] -= nbytes
+        changes[0 if tensor.step_invariant else first[tensor]] += nbytes
+        changes[-1 if tensor.step_invariant else end + 1] -= nbytes
     return dict(zip(nodes, accumulate(changes), strict=False))
 
 

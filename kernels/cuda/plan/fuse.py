@@ -16,7 +16,6 @@ from sdcli.kernels.graph import (
     Geglu,
     Graph,
     GroupNorm,
-    Input,
     LayerNorm,
     LeakyRelu,
     Resample,
@@ -48,11 +47,10 @@ def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
 
 def fold_factors(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """A factor that no step changes goes into a linear layer's weights, and then costs the steps nothing."""
-    step_invariant = step_invariant_tensors(nodes)
     for tensor, node in nodes.items():
         match node:
             case Plain(Scale(), (x, factor)) if factor.shape.batch == 1 and readers[x] == 1:
-                is_hoisted = factor in step_invariant and x not in step_invariant
+                is_hoisted = factor.step_invariant and not x.step_invariant
                 if is_hoisted and isinstance(product := nodes[x], Product) and product.is_linear and product.is_bare:
                     nodes[tensor] = replace(product, factor=factor)
 
@@ -232,12 +230,3 @@ def _unfused(tensor: Tensor) -> Node:
         case GroupNorm():
             return Normalize(tensor.op, tensor.inputs)
     return Plain(tensor.op, tensor.inputs)
-
-
-def step_invariant_tensors(nodes: Nodes) -> set[Tensor]:
-    """Those that depend on step-invariant inputs alone, and so can be hoisted out of the steps."""
-    step_invariant: set[Tensor] = set()
-    for tensor, node in nodes.items():
-        if tensor.op.step_invariant if isinstance(tensor.op, Input) else step_invariant.issuperset(node.inputs):
-            step_invariant.add(tensor)
-    return step_invariant

@@ -35,7 +35,6 @@ class Lowering:
         stage: str,
         graph: Graph,
         nodes: Nodes,
-        step_invariant: Collection[Tensor],
         choices: Mapping[Tensor, Choice],
         streamed: Collection[WeightLayout] = (),
         pictures: int = 1,
@@ -59,7 +58,7 @@ class Lowering:
 
         for tensor, node in nodes.items():
             self._result: Tensor | None = tensor
-            self._target = self.hoisted if tensor in step_invariant else self.launches
+            self._target = self.hoisted if tensor.step_invariant else self.launches
             match node:
                 case Product():
                     self._views[tensor] = self._product(tensor, node, choices[tensor])

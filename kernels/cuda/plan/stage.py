@@ -8,14 +8,14 @@ from sdcli.kernels.backend import Layer, Method, Precision, Stage
 from sdcli.kernels.cuda.plan.batch import Widened, retiled, run_us
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.choose import Chooser, live_bytes
-from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for, step_invariant_tensors
+from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for
 from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
 from sdcli.kernels.cuda.plan.lower import Lowering, wanted_moments
 from sdcli.kernels.cuda.plan.nodes import Nodes, Product
 from sdcli.kernels.cuda.plan.place import lifetimes, place
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
-from sdcli.kernels.graph import Graph, Input, Tensor
+from sdcli.kernels.graph import Graph, Tensor
 
 ANY_SIZE = 2**63
 
@@ -62,9 +62,8 @@ class FusedGraph:
         card = card.with_fp32_sums() if precision == "fp32-sums" else card
         self.card, self.name, self._graph = card, name, graph
         self.nodes = fuse(graph, fusions_for(method))
-        self._step_invariant = step_invariant_tensors(self.nodes)
         self.problems = _problems(self.nodes)
-        self._chooser = Chooser(card, self.problems, live_bytes(self.nodes, self._step_invariant), method)
+        self._chooser = Chooser(card, self.problems, live_bytes(self.nodes), method)
 
     @cached_property
     def fastest_choices(self) -> dict[Tensor, Choice]:
@@ -76,7 +75,7 @@ class FusedGraph:
 
     @cached_property
     def run_us(self) -> float:
-        return run_us(self.card, self.nodes, self._step_invariant, self.problems, self.fastest_choices)
+        return run_us(self.card, self.nodes, self.problems, self.fastest_choices)
 
     @cached_property
     def leanest(self) -> StagePlan:
@@ -106,7 +105,7 @@ class FusedGraph:
         largest: int = ANY_SIZE,
     ) -> StagePlan:
         """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
-        lowered = Lowering(self.card, self.name, self._graph, self.nodes, self._step_invariant, choices, streamed)
+        lowered = Lowering(self.card, self.name, self._graph, self.nodes, choices, streamed)
         return _placed(self._graph, choices, lowered, streamed, window, largest)
 
 
@@ -116,20 +115,18 @@ class BatchGraph:
     def __init__(self, alone: FusedGraph, stage: Stage) -> None:
         self._card, self._name, self._pictures = alone.card, alone.name, stage.pictures
         self._wide = wide = Widened(stage, alone.nodes)
-        self._step_invariant, problems = step_invariant_tensors(wide.nodes), _problems(wide.nodes)
+        problems = _problems(wide.nodes)
         rows, channels = wanted_moments(wide.nodes)
         choices = ((wide.tensors[tensor], choice) for tensor, choice in alone.fastest_choices.items())
         self._choices = {
             out: retiled(self._card, problems[out], choice, out in rows, out in channels) for out, choice in choices
         }
-        self.run_us = run_us(self._card, wide.nodes, self._step_invariant, problems, self._choices)
+        self.run_us = run_us(self._card, wide.nodes, problems, self._choices)
 
     @cached_property
     def fastest(self) -> StagePlan:
         graph, nodes = self._wide.graph, self._wide.nodes
-        lowered = Lowering(
-            self._card, self._name, graph, nodes, self._step_invariant, self._choices, (), self._pictures
-        )
+        lowered = Lowering(self._card, self._name, graph, nodes, self._choices, (), self._pictures)
         return _placed(graph, self._choices, lowered)
 
 
@@ -148,9 +145,7 @@ def _placed(
     for launches in (lowered.hoisted, lowered.launches):
         _start_transfers(launches, window)
 
-    step_invariant = frozenset(
-        name for name, x in graph.inputs.items() if isinstance(x.op, Input) and x.op.step_invariant
-    )
+    step_invariant = frozenset(name for name, x in graph.inputs.items() if x.step_invariant)
     blocks = {name: view.data.block for name, view in lowered.inputs.items()}
     outputs = [view.data.block for view in lowered.outputs.values()]
     spans = lifetimes(

@@ -63,5 +63,5 @@ def test_upsampling_folds_only_where_both_sides_double(size, folds):
 
 def test_only_the_products_of_the_context_are_hoisted():
     nodes = fuse.fuse(Blocks().unet(), FUSIONS)
-    hoisted = [nodes[tensor] for tensor in fuse.step_invariant_tensors(nodes) if isinstance(nodes[tensor], Product)]
+    hoisted = [node for tensor, node in nodes.items() if tensor.step_invariant and isinstance(node, Product)]
     assert [len(node.convs) for node in hoisted] == [2]
