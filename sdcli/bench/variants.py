@@ -161,6 +161,7 @@ def passes() -> Iterator[Named]:
     yield "group norm in one launch", Graph({"out": ops.silu(layers.group_norm(wide))})
     yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 128, 128, 64)))})
     yield "copies", Graph({"joined": ops.concat(x, ops.silu(x)), "wrapped": ops.wrap(x, 1)})
+    yield "repeated moments", Graph({"out": layers.group_norm(ops.repeat(layers.linear(x, 40), 4))})
     yield "shuffles", Graph({"out": ops.pixel_unshuffle(ops.pixel_shuffle(x, 2)[:, :, :, :8], 2)})
     scaled = ops.scale(layers.linear(x, 40), placeholder("factor", (1, 1, 1, 1), step_invariant=True))
     yield "scales", Graph({"folded": scaled, "by image": ops.scale(x, placeholder("factors", (2, 1, 1, 1)))})

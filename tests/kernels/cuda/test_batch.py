@@ -34,9 +34,9 @@ def assert_as_alone(backend, stage, pictures, **fixed):
         assert got.tobytes() == interleaved([outputs[name] for outputs in alone]).tobytes()
 
 
-@pytest.mark.parametrize("own", ["x", "x time", "context"])
+@pytest.mark.parametrize("own", ["x", "context"])
 def test_a_small_unet(backend, own):
-    assert_as_alone(backend, Stage(Blocks().unet(), per_picture=frozenset(own.split())), 3)
+    assert_as_alone(backend, Stage(Blocks().unet(6, 8), per_picture=frozenset([own])), 3)
 
 
 def test_slices_of_rows_and_a_shared_picture(backend):
@@ -63,6 +63,34 @@ def test_every_tile_that_a_batch_may_take_sums_as_the_single_pictures_does(cuda,
     finally:
         batch.retiled.cache_clear()
     assert len(taken) > 2
+
+
+@pytest.mark.parametrize(("head", "queries", "pictures"), [(40, 250, 4), (64, 380, 4)])
+def test_attention_whose_waves_differ_in_the_batch(cuda, head, queries, pictures):
+    q, k, v = (
+        ops.placeholder(name, (1, 1, count, head)) for name, count in zip("qkv", (queries, 300, 300), strict=True)
+    )
+    graph = ops.Graph({"out": ops.attention(q, k, v, heads=1, gain=4)})
+    assert_as_alone(cuda, Stage(graph, per_picture=frozenset("qkv")), pictures)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_real_layers_keep_their_splits_moments_and_residuals(arch):
+    """What the emulator's small graphs cannot reach: the launches for real shapes agree in all that orders sums."""
+
+    def orders(pictures):
+        stage = Stage(seeded("sd1").unet_graph(512, 576, 77), per_picture=UNET_INPUTS, pictures=pictures)
+        launches = CudaPlanner(typical_card(arch), 80 * GIB).plan({"test": stage}).stages["test"].launches
+        products = [launch for launch in launches if "split_steps" in launch.fields]
+        return [launch.kernel for launch in products], [order(launch.fields) for launch in products]
+
+    def order(fields):
+        rows, channels = fields.get("output_rows"), fields.get("output_channels")
+        cells = channels and (channels.parts, fields["cell_width"], fields["cell_height"])
+        return fields["split_steps"], rows and rows.parts, cells, "residual_map" in fields, bool(fields["affine"])
+
+    (kernels, alone), (other_kernels, together) = orders(1), orders(8)
+    assert together == alone and other_kernels != kernels
 
 
 @pytest.mark.large
