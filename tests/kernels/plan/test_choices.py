@@ -101,7 +101,7 @@ def test_thin_tile(cuda):
 @pytest.mark.parametrize("warpgroups", attention.WAVE_COSTS)
 @pytest.mark.parametrize("keys", [77, 300])
 def test_attention_tile(cuda, warpgroups, keys, monkeypatch):
-    monkeypatch.setattr(attention, "WAVE_COSTS", {warpgroups: 1})
+    monkeypatch.setattr(attention, "WIDEST_HEADS", {warpgroups: attention.WIDEST_HEADS[warpgroups]})
     q, k, v = (ops.placeholder(name, (2, 1, 270 if name == "q" else keys, 80)) for name in "qkv")
     check(cuda, ops.Graph({"out": ops.attention(q, k, v, heads=2)}), None)
 
