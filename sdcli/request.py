@@ -69,18 +69,20 @@ def checked(name: str, value: object) -> Any:
 
 def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Request:
     """Settings over defaults, such as a picture's or a batch's. A setting that would have no effect is an error."""
-    settings = dict(defaults or {})
-    if "sampler" in asked and sampler_named(asked["sampler"])[1]:
-        settings.pop("scheduler", None)
-    if "hires_sampler" in asked:
-        settings.pop("hires_scheduler", None)
-    if asked.get("canny") or "control_preprocess" in asked:
-        settings |= {"canny": False, "control_preprocess": ()}
-    if "hires_scale" in asked:
-        settings |= {"hires_width": None, "hires_height": None}
-    request = Request(**{**settings, **asked})
+    request = Request(**not_overruled(defaults or {}, asked) | dict(asked))
     check_effect(asked, [request])
     return request
+
+
+def not_overruled(defaults: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that would undo another setting that is asked for."""
+    undoing = {
+        "scheduler": asked.get("sampler") and sampler_named(asked["sampler"])[1],
+        "hires_scheduler": "hires_sampler" in asked,
+        **dict.fromkeys(["canny", "control_preprocess"], asked.get("canny") or "control_preprocess" in asked),
+        **dict.fromkeys(["hires_width", "hires_height"], "hires_scale" in asked),
+    }
+    return {name: value for name, value in defaults.items() if not undoing.get(name)}
 
 
 def check_effect(asked: Mapping[str, Any], requests: Sequence[Request]) -> None:

@@ -36,6 +36,9 @@ _EXAMPLES = {
     "plan": ["-m seeded:sdxl --arch sm_86 --max-vram 4"],
     "inspect": ["model.safetensors", "picture.png --json"],
     "convert": ["sdxl.safetensors -o sdxl-q8_0.gguf --type q8_0"],
+    "models": ["--models-dir ~/stable-diffusion-webui", "--kind lora --json"],
+    "config": ["", "--preset fast --all"],
+    "serve": ["-m demo", "--models-dir ~/ComfyUI --host 0.0.0.0 --api-key KEY"],
     "check": ["", "--json"],
     "tune": ["", "--forget"],
 }

@@ -11,12 +11,14 @@ from typer import Argument, Exit
 
 from sdcli.commands.common import ON_CPU, describe, open_engine
 from sdcli.commands.console import ProgressBar, failure, notice, print_json, status, summary, written
-from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, RequestOptions, panel, spread
+from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, Preset, RequestOptions, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped, refuse_pipe
+from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
-from sdcli.request import SETTINGS, Request, check_effect
+from sdcli.request import SETTINGS, Request, check_effect, not_overruled
 from sdcli.settings.control import PICTURE_OF
 from sdcli.settings.load import LoadSettings
+from sdcli.settings.output import OutputSettings
 
 if TYPE_CHECKING:
     from sdcli.batch.tasks import Task
@@ -33,12 +35,13 @@ _NEED_ANOTHER = {"mask", *PICTURE_OF, *PICTURE_OF.values()}  # setting, which ea
 def batch(
     file: Annotated[str, Argument(help="One prompt a line, CSV, TSV or JSON. - is standard input.", metavar="FILE")],
     output: Annotated[Path, _output("The folder for pictures and manifest.", "--output", "-o", metavar="FOLDER")],
-    defaults: RequestOptions,
+    options: RequestOptions,
     loading: LoadOptions,
     format: Annotated[Literal["png", "jpg", "webp"], _output("For jobs that name no file.")] = "png",
     name: Annotated[str | None, _output(_NAME_HELP, metavar="TEMPLATE")] = None,
     overwrite: Overwrite = False,
-    no_metadata: NoMetadata = False,
+    no_metadata: NoMetadata = None,
+    preset: Preset = None,
     json: Json = False,
     ray: Annotated[str | None, _cluster("Run on this Ray cluster. local starts one here.", metavar="ADDRESS")] = None,
     workers: Annotated[int | None, _cluster("Default: one for each GPU, or two for each machine.", min=1)] = None,
@@ -58,6 +61,8 @@ def batch(
     from sdcli.batch.tasks import check, expand, run_key
     from sdcli.pictures.names import extension_of
 
+    saved = Saved.read(preset)
+    defaults, loading = not_overruled(saved.of(Request), options) | options, saved.of(LoadSettings) | loading
     refuse_pipe(output, "-o", "batch")
     for setting in SETTINGS.values():
         if setting.names == "picture":  # resuming must be able to tell whether it has changed
@@ -70,6 +75,7 @@ def batch(
         cluster.check_ray(settings.device)
     elif workers is not None:
         raise RequestError("--workers has no effect without --ray.")
+    no_metadata = saved.of(OutputSettings).get("no_metadata") if no_metadata is None else no_metadata
     extension, metadata = (name and extension_of(name)) or f".{format}", not no_metadata
     Request(**{key: value for key, value in defaults.items() if key not in _NEED_ANOTHER})
     file, output = os.path.expanduser(file), Path(os.path.expanduser(output))  # Windows' shells leave ~ to the program
@@ -84,7 +90,7 @@ def batch(
 
     with locked(output), ProgressBar() as bar:
         jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notice, progress=bar)
-        check_effect(defaults, [job.request for job in jobs])
+        check_effect(options, [job.request for job in jobs])
         template = None if name is None else template_for(name, jobs)
         manifest = Manifest(output, notice)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files

@@ -11,6 +11,7 @@ from sdcli.commands.common import open_engine
 from sdcli.commands.console import ProgressBar, notice, print_json, result, status, table
 from sdcli.commands.options import Given, Json, offer, spread
 from sdcli.commands.parsing import add_command
+from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
 from sdcli.request import Request
 from sdcli.settings.load import DeviceSettings, FolderSettings, GroupSettings, LoadSettings
@@ -48,7 +49,7 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
         profile: Profile = False,
         json: Json = False,
     ) -> None:
-        engine = open_engine({"model": "seeded:sd1", **loading})
+        engine = open_engine({"model": "seeded:sd1", **Saved.read().of(LoadSettings, "model", "models_dir"), **loading})
         request = engine.settle(Request(**options, cfg_scale=7))
         work = engine.job(request).stages[stage]
         # Operations are counted as other tools do: the whole UNet for each prompt, though we run some layers once.

@@ -9,17 +9,19 @@ from typer import Argument, Option
 from sdcli.commands.console import ProgressBar, notice, print_json, written
 from sdcli.commands.options import Given, Json, Overwrite, offer, spread
 from sdcli.commands.pipes import refuse_pipe
+from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
 from sdcli.files import atomic_write, check_writable
 from sdcli.models.containers.types import WRITABLE
-from sdcli.settings.load import ModelSettings
+from sdcli.settings.load import LibrarySettings, LoadSettings, ModelSettings
 
 
 @spread
 def convert(
-    model: Annotated[str, Argument(help="A file, a diffusers folder or a Hugging Face id.")],
+    model: Annotated[str, Argument(help="A model, as -m takes it.")],
     output: Annotated[Path, Option("--output", "-o", help="A .gguf or .safetensors file.")],
     parts: Annotated[Given, offer(ModelSettings, "vae", "diffusion_model", "prediction")],
+    folders: Annotated[Given, offer(LibrarySettings)],
     type: Annotated[str, Option(help=f"{', '.join(WRITABLE)}. Only GGUF holds the quantized ones.")] = "f16",
     overwrite: Overwrite = False,
     json: Json = False,
@@ -31,7 +33,9 @@ def convert(
     from sdcli.pipeline.startup import weight_format
 
     refuse_pipe(output, "-o", "convert")
-    format, output, settings = weight_format(type), Path(expanduser(output)), ModelSettings(**parts)
+    format, output = weight_format(type), Path(expanduser(output))
+    settings = LoadSettings(model=model, **parts, **Saved.read().of(LibrarySettings) | folders)
+    settings = settings.located(settings.library())
     as_gguf = output.suffix.lower() == ".gguf"
     if not as_gguf and output.suffix.lower() != ".safetensors":
         raise RequestError(f"The output must end in .gguf or .safetensors, and {output} does not.")
@@ -39,7 +43,7 @@ def convert(
         raise RequestError(f"safetensors cannot hold {type}. Name a .gguf file.")
     check_writable(output, overwrite=overwrite)
 
-    loaded = load_model(expanduser(model), **{name: getattr(settings, name) for name in parts})
+    loaded = load_model(settings.model or "", **{name: getattr(settings, name) for name in parts})
     total, pieces = export(loaded, format, as_gguf=as_gguf)
     notice(f"{loaded.name}: {loaded.family.title}, {loaded.settings.describe()}")
     if unfit := misfits(loaded, format):

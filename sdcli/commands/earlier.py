@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from os.path import expanduser
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,12 +15,15 @@ from sdcli.files import failing_as
 from sdcli.pictures.record import Record, Source
 from sdcli.prompts.syntax import newly_syntax
 from sdcli.prompts.templates import with_plain_braces
-from sdcli.request import SETTINGS, Request, checked, request_from
+from sdcli.request import SETTINGS, Request, checked, not_overruled, request_from
 from sdcli.sampling.names import usual_scheduler
 from sdcli.settings.control import PICTURE_OF, STRENGTH_OF
+from sdcli.settings.declare import settings_of
+from sdcli.settings.load import ModelSettings
 
 if TYPE_CHECKING:
     from sdcli import Engine
+    from sdcli.client.engine import RemoteEngine
     from sdcli.pictures.metadata import Metadata
 
 _MAX_BYTES = 256 << 20
@@ -30,11 +33,12 @@ _MAX_BYTES = 256 << 20
 class Earlier:
     record: Record
     label: str = ""  # empty without --from
+    saved: Mapping[str, Any] = field(default_factory=dict)  # the user's defaults, for what the picture leaves open
 
     @classmethod
-    def read(cls, source: Path | None, asked: Mapping[str, Any]) -> Self:
+    def read(cls, source: Path | None, asked: Mapping[str, Any], saved: Mapping[str, Any]) -> Self:
         if source is None:
-            return cls(Record({}))
+            return cls(Record({}), saved=saved)
         label = "Standard input" if str(source) == PIPE else str(source)
         metadata = _metadata(source, label)
         if (found := metadata.record()) is None:
@@ -45,7 +49,32 @@ class Earlier:
         if unhonoured:
             notice(f"sdcli cannot honour these settings of {label}: {'; '.join(unhonoured[:40])}.")
         earlier = cls(record, label)
-        return cls(replace(record, settings=earlier._for_command(asked) | earlier._prompts(asked)), label)
+        left_open = {name: value for name, value in saved.items() if not _is_implied(name, record)}
+        settings = earlier._for_command({**left_open, **asked}) | earlier._prompts(asked)
+        return cls(replace(record, settings=settings), label, not_overruled(left_open, settings))
+
+    def with_files(
+        self,
+        recall: Callable[..., dict[str, Any]],
+        asked: Mapping[str, Any],
+        loading: Mapping[str, Any],
+        saved: Mapping[str, Any],
+    ) -> tuple[Self, dict[str, Any]]:
+        """Looks for the picture's files. Also gives the model's options: `loading`, over the picture's, over `saved`."""
+        record, roles = self.record, {source.role for source in self.record.sources}
+        absent = settings_of(ModelSettings).keys() - roles if "model" in roles else set()
+        usual = {name: value for name, value in saved.items() if name not in absent} | {**record.model_options}
+        sources = [source for source in record.sources if source.role not in {**asked, **loading}]
+        prompts = {
+            name: text for name, text in record.settings.items() if name.endswith("prompt") and name not in asked
+        }
+        found = (
+            recall(sources, {name: text for name, text in prompts.items() if text}, usual | {**loading})
+            if sources
+            else {}
+        )
+        settings = {**record.settings} | {name: found.pop(name) for name in [*found] if name in SETTINGS}
+        return replace(self, record=replace(record, settings=settings)), usual | found | {**loading}
 
     def request(self, asked: Mapping[str, Any]) -> Request:
         """The picture's settings under those that were asked for. Another sampler brings its own default schedule."""
@@ -54,9 +83,11 @@ class Earlier:
         if not self._chose_schedule and checked("sampler", asked.get("sampler", sampler)) != sampler:
             settings.pop("scheduler", None)
         left_out = [strength for network, strength in STRENGTH_OF.items() if _goes_without(network, asked)]
-        return request_from({name: value for name, value in asked.items() if name not in left_out}, settings)
+        return request_from(
+            {name: value for name, value in asked.items() if name not in left_out}, {**self.saved, **settings}
+        )
 
-    def checked(self, engine: "Engine", request: Request, asked: Mapping[str, Any]) -> Request:
+    def checked(self, engine: "Engine | RemoteEngine", request: Request, asked: Mapping[str, Any]) -> Request:
         """Compares the files with the picture's, and reads its settings as they apply to this model."""
         if not self.label:
             return request
@@ -163,6 +194,17 @@ class Earlier:
                 )
         used = ", ".join(map(str, rivals)) or "none"
         notice(f"The {source.role} differs: that picture used {source}, and this run {used}.")
+
+
+def _is_implied(name: str, record: Record) -> bool:
+    """Whether a picture that does not state this setting was made at its default."""
+    setting = SETTINGS[name]
+    if setting.title == "Input" or not (setting.recorded or setting.names == "model"):
+        return False
+    if record.origin.startswith("sdcli") or setting.names or name in {each.needs for each in SETTINGS.values()}:
+        return True
+    is_with_sampler = name in ("scheduler", "eta") and "sampler" in record.settings
+    return is_with_sampler or bool(setting.needs) or (setting.webui is not None and setting.webui.implied is not None)
 
 
 def _metadata(source: Path, label: str) -> "Metadata":

@@ -6,19 +6,22 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
-from sdcli.commands.common import describe, open_engine
+from sdcli.commands.common import describe
 from sdcli.commands.console import PicturesBar, notice, print_json, summary
 from sdcli.commands.earlier import Earlier
-from sdcli.commands.options import Given, LoadOptions, offer, panel, spread
+from sdcli.commands.options import ClientOptions, Given, LoadOptions, Preset, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped
+from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
 from sdcli.pipeline.events import Event, Listener, ProgressEvent
 from sdcli.request import Request
+from sdcli.settings.load import LoadSettings
 from sdcli.settings.output import ExploreSettings, OutputSettings
 from sdcli.settings.repaint import RepaintSettings
 
 if TYPE_CHECKING:
     from sdcli import Engine, Picture, Report
+    from sdcli.client.engine import RemoteEngine
 
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
 Img2imgOptions = Annotated[Given, offer(Request)]
@@ -34,27 +37,42 @@ From = Annotated[
 
 @spread
 def txt2img(
-    options: Txt2imgOptions, loading: LoadOptions, output: OutputOptions, explore: ExploreOptions, source: From = None
+    options: Txt2imgOptions,
+    loading: LoadOptions,
+    output: OutputOptions,
+    explore: ExploreOptions,
+    client: ClientOptions,
+    source: From = None,
+    preset: Preset = None,
 ) -> None:
     """Make pictures from a prompt."""
-    _generate(options, loading, OutputSettings(**output), ExploreSettings(**explore), source)
+    _generate(options, loading, output, explore, client, source, Saved.read(preset).without(RepaintSettings))
 
 
 @spread
 def img2img(
-    options: Img2imgOptions, loading: LoadOptions, output: OutputOptions, explore: ExploreOptions, source: From = None
+    options: Img2imgOptions,
+    loading: LoadOptions,
+    output: OutputOptions,
+    explore: ExploreOptions,
+    client: ClientOptions,
+    source: From = None,
+    preset: Preset = None,
 ) -> None:
     """Repaint a picture, or the white part of a mask."""
-    if "init_img" not in options:
+    saved = Saved.read(preset)
+    if "init_img" not in saved.of(Request) | options:
         raise RequestError("Give the picture to repaint with -i.")
-    _generate(options, loading, OutputSettings(**output), ExploreSettings(**explore), source)
+    _generate(options, loading, output, explore, client, source, saved)
 
 
 def _generate(
-    options: Given, loading: Given, output: OutputSettings, explore: ExploreSettings, source: Path | None
+    options: Given, loading: Given, writing: Given, exploring: Given, client: Given, source: Path | None, saved: Saved
 ) -> None:
     started = perf_counter()
-    if "prompt" not in options and source is None:
+    output = OutputSettings(**saved.of(OutputSettings) | writing)
+    explore = ExploreSettings(**saved.of(ExploreSettings) | exploring)
+    if "prompt" not in saved.of(Request) | options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
     from sdcli.pipeline.device import warm_up
 
@@ -62,20 +80,25 @@ def _generate(
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
     from sdcli.commands.sweep import sweep
-    from sdcli.pipeline.preview import PreviewFile, check_preview
+    from sdcli.commands.workplace import workplace
 
+    place = workplace(client, saved, options | loading)
+    defaults, usual = place.defaults(saved.of(Request)), place.defaults(saved.of(LoadSettings))
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
-    earlier = Earlier.read(source, options)
+    earlier = Earlier.read(source, options, defaults | ({"batch_count": 1} if explore.sweep else {}))
+    earlier, loading = earlier.with_files(place.recall, options, loading, usual)
     swept = sweep(explore.sweep, options, earlier.request) if explore.sweep else None
     requests = swept.requests if swept else [earlier.request(options)]
     outputs = Outputs(output, requests[0], swept)
     if explore.preview:
+        from sdcli.pipeline.preview import PreviewFile, check_preview
+
         in_use = [output.output, source, *requests[0].named("picture")]
         check_preview(explore.preview, in_use, overwrite=output.overwrite)
 
     report = Report()
     with report.timing("load"):
-        engine = open_engine({**earlier.record.model_options, **loading})
+        engine = place.engine(loading, previews=bool(explore.preview))
         asked = [options | values for values in swept.settings] if swept else [options]
         requests = [earlier.checked(engine, request, given) for request, given in zip(requests, asked, strict=True)]
         if swept:  # so that its last picture cannot fail after all the others were made
@@ -94,7 +117,11 @@ def _generate(
 
 
 def _draw(
-    engine: "Engine", requests: Sequence[Request], report: "Report", bar: PicturesBar, listen: Listener | None
+    engine: "Engine | RemoteEngine",
+    requests: Sequence[Request],
+    report: "Report",
+    bar: PicturesBar,
+    listen: Listener | None,
 ) -> Iterator["Picture"]:
     def follow(event: Event) -> None:
         if isinstance(event, ProgressEvent):

@@ -8,18 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from sdcli.commands.console import print_json, result, table
-from sdcli.commands.options import Json
+from sdcli.commands.options import Given, Json, offer, spread
+from sdcli.commands.saved import Saved
 from sdcli.pictures.record import Record
+from sdcli.settings.load import LibrarySettings, LoadSettings
 from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
 if TYPE_CHECKING:
     from sdcli.models.summary import Summary
 
 
+@spread
 def inspect(
     file: Annotated[
         str, Argument(help="A model as -m takes it, a VAE, a LoRA, an embedding, an upscaler or a picture.")
     ],
+    folders: Annotated[Given, offer(LibrarySettings)],
     json: Json = False,
 ) -> None:
     """Show what a checkpoint, a LoRA or a generated picture holds."""
@@ -29,7 +33,10 @@ def inspect(
     file = expanduser(file)
     if is_picture(Path(file)):
         _show_picture(Path(file), json)
-    elif json:
+        return
+    if file != "demo":
+        file = LoadSettings(**Saved.read().of(LibrarySettings) | folders).library().locate(None, file)
+    if json:
         print_json(_as_json(summarize(file)))
     else:
         result(_as_text(summarize(file)))

@@ -8,10 +8,12 @@ from typing import Annotated, Any, get_args
 
 from typer import Option
 
+from sdcli.commands.completion import names_in_library
 from sdcli.request import Request
 from sdcli.settings.declare import Setting, settings_of
 from sdcli.settings.load import LoadSettings
 from sdcli.settings.output import OutputSettings
+from sdcli.settings.server import ClientSettings
 
 Given = dict[str, Any]  # the options that the user set, by their settings' names
 
@@ -63,7 +65,10 @@ def _option(setting: Setting) -> Any:
         help.append(f"Default: {setting.default}".removesuffix(".0") + ("" if setting.names else "."))
     if setting.repeatable:
         help.append("May be repeated.")
-    return panel(setting.title)(" ".join(help).replace("  ", " ").strip(), *setting.flags, **setting.typer)
+    if setting.env:
+        help.append(f"Or set {setting.env}.")
+    more = {"autocompletion": names_in_library(setting)} if setting.names == "model" else {}
+    return panel(setting.title)(" ".join(help).replace("  ", " ").strip(), *setting.flags, **setting.typer, **more)
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -73,6 +78,8 @@ def panel(title: str) -> Callable[..., Any]:
 
 RequestOptions = Annotated[Given, offer(Request)]
 LoadOptions = Annotated[Given, offer(LoadSettings)]
+ClientOptions = Annotated[Given, offer(ClientSettings)]
+Preset = Annotated[str | None, Option(help="Take defaults from [preset.NAME] in the config file.", metavar="NAME")]
 Json = Annotated[bool, _option(settings_of(OutputSettings)["json"])]
 Overwrite = Annotated[bool, _option(settings_of(OutputSettings)["overwrite"])]
-NoMetadata = Annotated[bool, _option(settings_of(OutputSettings)["no_metadata"])]
+NoMetadata = Annotated[bool | None, _option(settings_of(OutputSettings)["no_metadata"])]

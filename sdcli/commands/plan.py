@@ -8,12 +8,14 @@ from typer import Option
 
 from sdcli.commands.common import ON_CPU, concession_lines, open_engine
 from sdcli.commands.console import notice, print_json, result, table
-from sdcli.commands.options import Given, Json, RequestOptions, offer, spread
+from sdcli.commands.options import Given, Json, Preset, RequestOptions, offer, spread
 from sdcli.commands.pipes import read_piped
+from sdcli.commands.saved import Saved
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.pipeline.report import MIB
 from sdcli.request import Request, request_from
 from sdcli.settings.load import DeviceSettings, GroupSettings, LoadSettings
+from sdcli.settings.repaint import RepaintSettings
 from sdcli.settings.speed import ConvMethod
 
 if TYPE_CHECKING:
@@ -29,21 +31,24 @@ def plan(
     model: Annotated[Given, offer(LoadSettings, without=[DeviceSettings])],
     device: Annotated[Given, offer(DeviceSettings)],
     layers: Annotated[bool, Option("--layers", help="Also list each layer's method, scratch and time.")] = False,
+    preset: Preset = None,
     json: Json = False,
 ) -> None:
     """Say if a job fits, and how long it takes. Needs no GPU."""
-    request = request_from(read_piped(options))
+    saved = Saved.read(preset)
+    defaults = (saved if "init_img" in options else saved.without(RepaintSettings)).of(Request)
+    request, loading = request_from(read_piped(options), defaults), saved.of(LoadSettings) | model
     from sdcli.pipeline.device import open_planner
     from sdcli.pipeline.groups import group_size
 
-    planner = open_planner(DeviceSettings(**device), notice)
-    if request.upscale_model and not (model or request.prompt or request.hires):
-        job = _upscale_job(request, request.upscale_model)
+    planner = open_planner(DeviceSettings(**saved.of(DeviceSettings) | device), notice)
+    if "upscale_model" in options and not ("model" in model or options.keys() & {"prompt", "hires"}):
+        job = _upscale_job(request, request.located(LoadSettings(**loading).library()).upscale_model or "")
     else:
-        job = open_engine({"model": "seeded:sd1", **model, **ON_CPU}).job(request)
+        job = open_engine({"model": "seeded:sd1", **loading, **ON_CPU}).job(request)
     try:
         size = group_size(
-            job, planner, request.batch_count, GroupSettings(batch_size=model.get("batch_size")).batch_size
+            job, planner, request.batch_count, GroupSettings(batch_size=loading.get("batch_size")).batch_size
         )
         planned = planner.plan(job.stages_for(size))
     except MemoryShortage as error:

@@ -8,26 +8,28 @@ from typing import TYPE_CHECKING, Annotated
 
 from sdcli.commands.common import describe
 from sdcli.commands.console import ProgressBar, notice, print_json, summary, written
-from sdcli.commands.options import Given, offer, panel, spread
+from sdcli.commands.options import ClientOptions, Given, Preset, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped_picture, reserve_output, write_piped
+from sdcli.commands.saved import Saved
 from sdcli.errors import FileError, RequestError
 from sdcli.files import atomic_write, check_writable, failing_as
 from sdcli.request import checked
-from sdcli.settings.declare import InputPicture
-from sdcli.settings.load import DeviceSettings
+from sdcli.settings.declare import InputPicture, settings_of
+from sdcli.settings.load import DeviceSettings, LoadSettings
 from sdcli.settings.output import OutputSettings
 from sdcli.settings.speed import SpeedSettings
 from sdcli.settings.upscale import ScaleSettings, UpscaleSettings
 
 if TYPE_CHECKING:
     from sdcli import UpscaleEngine
+    from sdcli.client.upscaler import RemoteUpscaler
 
 Source = Annotated[
     str | None,
     panel("Input")("A picture, a folder of them, or - for standard input.", "--init-img", "-i", metavar="PATH"),
 ]
 Output = Annotated[
-    str,
+    str | None,
     panel("Output")(
         "A .png, .jpg or .webp file, a folder for names such as photo-x4.png, or - for a PNG on standard output. "
         "Default: .",
@@ -45,25 +47,34 @@ def upscale(
     *,
     model: Annotated[Given, offer(UpscaleSettings)],
     scaling: Annotated[Given, offer(ScaleSettings)],
-    output: Output = ".",
+    output: Output = None,
     writing: Annotated[Given, offer(OutputSettings, "overwrite", "no_metadata", "json")],
     speed: Annotated[Given, offer(SpeedSettings, "conv_method", "precision")],
-    device: Annotated[Given, offer(DeviceSettings)],
+    loading: Annotated[Given, offer(LoadSettings, "models_dir", *settings_of(DeviceSettings))],
+    client: ClientOptions,
+    preset: Preset = None,
 ) -> None:
     """Enlarge a picture, or each in a folder."""
-    started, settings = perf_counter(), OutputSettings(output=output, **writing)
-    scale, name = ScaleSettings(**scaling).scale, UpscaleSettings(**model).upscale_model
+    from sdcli.commands.workplace import workplace
+
+    started, saved = perf_counter(), Saved.read(preset)
+    place = workplace(client, saved, model | loading)
+    writing |= {"output": output} if output else {}
+    settings = OutputSettings(**saved.of(OutputSettings, "output", "overwrite", "no_metadata") | writing)
+    scale = ScaleSettings(**saved.of(ScaleSettings) | scaling).scale
+    name = UpscaleSettings(**place.defaults(saved.of(UpscaleSettings)) | model).upscale_model
+    speed = saved.of(SpeedSettings, "conv_method", "precision") | speed
     if not source:
         raise RequestError("Give the picture to enlarge, or a folder of them, with -i.")
     if not name:
         raise RequestError("Give an upscaler with --upscale-model, such as RealESRGAN_x4plus.pth.")
-    from sdcli import Report, load_upscaler
+    from sdcli import Report
     from sdcli.pictures.saving import Writer
 
     report, images = Report(), list[dict[str, object]]()
     sources = _pictures_at(source)
     with report.timing("load"):
-        engine = load_upscaler(name, **device, notify=notice)
+        engine = place.upscaler(name, saved.of(LoadSettings) | loading)
     notice(f"{engine.model.name}: {engine.model}")
     targets = _targets(sources, settings, f"-x{scale or engine.model.scale:g}")
     for each, target in zip(sources, targets, strict=True):
@@ -135,7 +146,12 @@ def _targets(sources: list[InputPicture], settings: OutputSettings, label: str) 
 
 
 def _check(
-    engine: "UpscaleEngine", source: InputPicture, scale: float | None, target: Path | None, *, metadata: bool
+    engine: "UpscaleEngine | RemoteUpscaler",
+    source: InputPicture,
+    scale: float | None,
+    target: Path | None,
+    *,
+    metadata: bool,
 ) -> None:
     """Raises now what would fail after the work."""
     from PIL import Image

@@ -9,7 +9,7 @@ from typing import Any
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, TiffTags
 
 from sdcli.errors import RequestError
-from sdcli.pictures import parameters, png
+from sdcli.pictures import parameters
 from sdcli.pictures.metadata import OURS, UNICODE, read_metadata
 from sdcli.pictures.reading import flattened
 from sdcli.pictures.record import Record
@@ -59,6 +59,8 @@ def encode_with(image: Image.Image, extension: str, metadata: Mapping[str, Any])
     check_size(extension, image.size)
     options = {**_encoder(extension), "icc_profile": image.info.get("icc_profile"), **metadata}
     if options["format"] == "PNG":
+        from sdcli.pictures import png  # with NumPy, which `--server` does without
+
         return png.encode(image, **options)
     is_jpeg = options["format"] == "JPEG"
     if is_jpeg and any(len(metadata.get(block, b"")) > _JPEG_BLOCK for block in ("exif", "xmp")):

@@ -8,11 +8,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from sdcli.errors import FileError
-from sdcli.settings.declare import InputPicture
+from sdcli.settings.declare import EncodedPicture, InputPicture
 from sdcli.settings.sampling import MAX_SIDE
 from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
@@ -37,6 +36,7 @@ def opened(source: InputPicture | io.BytesIO, *, side: int = MAX_SIDE) -> Iterat
         with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
             # Given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong.
             image = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            image = io.BytesIO(image.data) if isinstance(image, EncodedPicture) else image
             if not isinstance(image, Image.Image):
                 image = stack.enter_context(Image.open(image, "r", _FORMATS))
             if image.width * image.height > side**2:
@@ -79,6 +79,8 @@ def flattened(image: Image.Image, background: str = "white") -> Image.Image:
 
 
 def name_of(source: InputPicture) -> str:
+    if isinstance(source, EncodedPicture):
+        return source.name
     return str(source) if isinstance(source, Path) else "that was passed"
 
 
@@ -111,6 +113,8 @@ def upright(image: Image.Image) -> Image.Image:
 
 def _in_bytes(grey: Image.Image) -> Image.Image:
     """Pillow would clip wide levels to 255. Floats and 32-bit integers state no white, so the brightest pixel tells."""
+    import numpy as np  # `--server` does without it
+
     levels = np.asarray(grey, np.float32)
     whites = [65535] if grey.mode.startswith("I;16") else [1, 255, 65535]
     white = next((white for white in whites if levels.max() <= 2 * white), None)  # with room for overshoot

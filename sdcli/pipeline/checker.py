@@ -7,6 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from sdcli.library.library import Library
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
 from sdcli.models.upscaler import load_upscaler
@@ -16,7 +17,6 @@ from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.settle import settle
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Edited
-from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import lora_tags, weighted_parts
 from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import SETTINGS, Request
@@ -30,12 +30,12 @@ class Checker:
     """It remembers the files that it has seen, so use a new one for each set of requests."""
 
     def __init__(
-        self, model: Model, loras: Library, reader: PromptReader, wildcards: Wildcards, notify: Callable[[str], None]
+        self, model: Model, library: Library, reader: PromptReader, wildcards: Wildcards, notify: Callable[[str], None]
     ) -> None:
         self._model, self._reader, self._notify = model, reader, notify
-        self._wildcards = wildcards
+        self._library, self._wildcards = library, wildcards
         self._model_files = [file.path for files in model.files.values() for file in files]
-        self._lora_file = cache(lambda name: open_file(loras.find(name)).file.path)
+        self._lora_file = cache(lambda name: open_file(library.find("lora", name)).file.path)
         self._embedding_files = lru_cache(1024)(self._embeddings_in)
         self._upscaler = cache(load_upscaler)
         self._text_graph = cache(model.text_graph)
@@ -43,6 +43,7 @@ class Checker:
 
     def files(self, request: Request) -> list[Path]:
         """All files that the request's pictures depend on. Raises if it cannot run, but reads no input picture."""
+        request = request.located(self._library)
         changed = request.changed()
         pictures = [name for name in changed if SETTINGS[name].names == "picture"]
         settings = {name: value for name, value in changed.items() if not (name in _CHECKED_APART or name in pictures)}

@@ -9,6 +9,7 @@ from pathlib import Path
 from sdcli.errors import Cancelled
 from sdcli.kernels.backend import Plan, Progress
 from sdcli.kernels.errors import Error
+from sdcli.library.library import Library
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
@@ -27,7 +28,6 @@ from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.pipeline.report import Report
 from sdcli.pipeline.settle import Settled, settle
 from sdcli.prompts.chunks import PromptReader
-from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import lora_tags
 from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import Request
@@ -47,16 +47,15 @@ class Engine:
         model: Model,
         device: Device,
         *,
-        loras: Library,
-        embeddings: Library,
+        library: Library,
         wildcards: Path | None,
         model_options: Mapping[str, str],
         notify: Callable[[str], None],
         batch_size: int | None = None,
     ) -> None:
         self.model, self.device, self.batch_size = model, device, batch_size
-        self._loras, self._model_options, self._notify = loras, model_options, notify
-        self._reader, self._graphs = PromptReader(model, embeddings), graph_cache()
+        self._library, self._model_options, self._notify = library, model_options, notify
+        self._reader, self._graphs = PromptReader(model, library), graph_cache()
         self._wildcards = partial(Wildcards, wildcards)
         self._with_loras = lru_cache(3)(partial(with_loras, model))
         self._upscalers = upscaler_cache()
@@ -105,7 +104,7 @@ class Engine:
                     repainting = repainting or read_repainting(request, self.model.settings.size, about_input.append)
                 for text in about_input:
                     notify(text)
-                for each in without_wildcards(request, self._wildcards(notify)):
+                for each in without_wildcards(request.located(self._library), self._wildcards(notify)):
                     yield from self._drawings_of(place, each, repainting, report, notify)
                     report = Report()
             except Cancelled:
@@ -133,18 +132,19 @@ class Engine:
 
     def settle(self, request: Request) -> Request:
         """The request with this model's defaults written out, and a seed drawn if it has none. Wildcards stay."""
+        request = request.located(self._library)
         settled = settle(chosen(request, self._wildcards(self._notify)), self.model, self._reader, self._notify).request
         return replace(settled, **templates) if (templates := templates_of(request)) else settled
 
     def record(self, request: Request, *, hashes: bool = True) -> Record:
         """What the first picture would hold, without drawing it. Waits for the hashes of files that are new."""
-        request = chosen(request, self._wildcards(lambda notice_of_the_run: None))
+        request = chosen(request.located(self._library), self._wildcards(lambda notice_of_the_run: None))
         settled = self._settling(request)(request, notify=lambda notice_of_the_run: None)
         sources = [each.source(hashed=hashes) for each in self._used_files(settled)]
         return Record(settled.request.recorded(), tuple(each.awaited() for each in sources), self._model_options)
 
     def job(self, request: Request) -> Job:
-        request = chosen(request, self._wildcards(self._notify))
+        request = chosen(request.located(self._library), self._wildcards(self._notify))
         return self._job(self._settling(request)(request, notify=self._notify))
 
     def plan(self, request: Request) -> Plan:
@@ -154,7 +154,7 @@ class Engine:
         return plan
 
     def checker(self) -> Checker:
-        return Checker(self.model, self._loras, self._reader, self._wildcards(self._notify), self._notify)
+        return Checker(self.model, self._library, self._reader, self._wildcards(self._notify), self._notify)
 
     def _job(self, settled: Settled) -> Job:
         steps = [*steps_for(settled, self._upscalers)]
@@ -166,7 +166,7 @@ class Engine:
         return partial(settle, model=models[0], reader=self._reader, second_model=models[-1])
 
     def _loras_of(self, prompt: str) -> tuple[Lora, ...]:
-        tags = [(self._loras.find(tag.name), tag) for tag in lora_tags(prompt)]
+        tags = [(self._library.find("lora", tag.name), tag) for tag in lora_tags(prompt)]
         return tuple(Lora(open_file(path), tag.text_strength, tag.unet_strength) for path, tag in tags)
 
     def _used_files(self, settled: Settled) -> list[UsedFile]:

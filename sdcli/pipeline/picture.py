@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from sdcli.files import atomic_write, name_as_text
-from sdcli.models.containers.file import WeightsFile
 from sdcli.pictures import formats
 from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
+
+if TYPE_CHECKING:
+    from sdcli.models.containers.file import WeightsFile
 
 
 class PendingSource(NamedTuple):
@@ -27,7 +29,7 @@ class PendingSource(NamedTuple):
 
 class UsedFile(NamedTuple):
     role: str
-    files: Sequence[WeightsFile]  # several for a folder, and none for a seeded model
+    files: Sequence["WeightsFile"]  # several for a folder, and none for a seeded model
     name: str | None = None
 
     def source(self, *, hashed: bool = True) -> PendingSource:

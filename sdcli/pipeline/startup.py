@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sdcli.errors import RequestError
+from sdcli.library.library import Library
+from sdcli.library.listing import check_folder
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import log_notice
-from sdcli.prompts.library import Library, check_folder
 from sdcli.settings.load import DeviceSettings, LoadSettings
 from sdcli.settings.upscale import UpscaleSettings
 
@@ -31,12 +32,15 @@ def load(
     *,
     device: str | Device = "auto",
     notify: Callable[[str], None] = log_notice,
+    library: Library | None = None,
     **options: Any,
 ) -> "Engine":
-    """`options` are the command line's: see `LoadSettings`. Weights go to the device with the first request."""
+    """`options` are the command line's: see `LoadSettings`. Weights go to the device with the first request.
+
+    Engines may share a `library`, which then takes the place of the options for its folders.
+    """
     settings = LoadSettings(model=None if model is None else os.fspath(model), **options)
-    loras = Library("LoRA", "--lora-model-dir", settings.lora_model_dir)
-    embeddings = Library("embedding", "--embd-dir", settings.embd_dir)
+    library = library or settings.library()
     check_folder("--wildcards-dir", settings.wildcards_dir)
     device = _opened(device, settings, notify)
 
@@ -44,6 +48,7 @@ def load(
     from sdcli.models.load import DEFAULT_MODEL, load_model
     from sdcli.pipeline.engine import Engine
 
+    settings = settings.located(library)
     loaded = load_model(
         DEFAULT_MODEL if settings.model is None else settings.model,
         vae=settings.vae,
@@ -56,9 +61,8 @@ def load(
     return Engine(
         loaded,
         device,
-        loras=loras,
-        embeddings=embeddings,
-        wildcards=settings.wildcards_dir,
+        library=library,
+        wildcards=settings.wildcards_dir or library.wildcards,
         model_options=recorded,
         batch_size=settings.batch_size,
         notify=notify,
@@ -72,9 +76,10 @@ def load_upscaler(
     notify: Callable[[str], None] = log_notice,
     **options: Any,
 ) -> "UpscaleEngine":
-    """`options` are `arch` and `max_vram`."""
-    source = UpscaleSettings(upscale_model=os.fspath(model)).upscale_model or ""
-    device = _opened(device, DeviceSettings(**options), notify)
+    """`options` are `models_dir`, `arch` and `max_vram`."""
+    settings = LoadSettings(**options)
+    source = UpscaleSettings(upscale_model=os.fspath(model)).located(settings.library()).upscale_model or ""
+    device = _opened(device, settings, notify)
     from sdcli.models import upscaler
     from sdcli.pipeline.upscaling import UpscaleEngine
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image
 
@@ -33,6 +33,11 @@ class Upscaled:
     _carried: Carried = field(repr=False)
     _note: str = field(repr=False)
 
+    @classmethod
+    def of(cls, source: InputPicture, image: Image.Image, report: Report, upscaler: str, scale: float) -> Self:
+        note = f"Postprocess upscale by: {scale:g}, Postprocess upscaler: {name_as_text(upscaler)}"
+        return cls(image, report, Carried.read(source), note)
+
     def encode(self, extension: str = ".png", *, metadata: bool = True) -> bytes:
         """The bytes of a .png, .jpg or .webp file, with the input's metadata."""
         return formats.encode_with(
@@ -53,13 +58,7 @@ class UpscaleEngine:
 
     def result_size(self, source: InputPicture, scale: float | None = None) -> tuple[int, int]:
         """Before it is turned upright. Reads only the header, and raises if it is past the limit."""
-        with opened(source) as image:
-            size = image.size
-        subject = f"{self.model.name}, on the picture {name_of(source)},"
-        natural = checked_size(size, self.model.scale, subject)
-        return (
-            checked_size(size, scale, f"--scale {scale:g}") if ScaleSettings(scale=scale).scale and scale else natural
-        )
+        return result_size(source, self.model.name, self.model.scale, scale)
 
     def job(
         self, size: tuple[int, int], speed: SpeedSettings, scale: float | None = None, image: Image.Image | None = None
@@ -92,7 +91,7 @@ class UpscaleEngine:
 
         with report.timing("total"):
             self.result_size(source, scale)
-            (image, _, profile), carried, result = read_input(source), Carried.read(source), None
+            (image, _, profile), result = read_input(source), None
             try:
                 result = run(speed)
             except NumericError as error:  # it holds arrays on the device, so the second try waits until it is gone
@@ -103,6 +102,11 @@ class UpscaleEngine:
                 )
             result = result or run(replace(speed, precision="fp32-sums"))
         result.info = {"icc_profile": profile} if profile else {}
-        name = name_as_text(self.model.name)
-        note = f"Postprocess upscale by: {scale or self.model.scale:g}, Postprocess upscaler: {name}"
-        return Upscaled(result, report, carried, note)
+        return Upscaled.of(source, result, report, self.model.name, scale or self.model.scale)
+
+
+def result_size(source: InputPicture, upscaler: str, own_scale: int, scale: float | None) -> tuple[int, int]:
+    with opened(source) as image:
+        size = image.size
+    natural = checked_size(size, own_scale, f"{upscaler}, on the picture {name_of(source)},")
+    return checked_size(size, scale, f"--scale {scale:g}") if ScaleSettings(scale=scale).scale and scale else natural

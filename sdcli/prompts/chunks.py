@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.files import name_as_text
+from sdcli.library.library import Library
 from sdcli.models.adapters.embeddings import WrongFamily, bundles, read_embedding
 from sdcli.models.containers.contents import Contents
 from sdcli.models.containers.file import WeightsFile
@@ -16,7 +17,6 @@ from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.model import Model, Token
 from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
-from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import Prompt, parse
 
 MAX_CHUNKS = 64
@@ -82,8 +82,8 @@ class _Name(NamedTuple):
 class PromptReader:
     """Tokenizes prompts for one model, putting embeddings in the place of their names."""
 
-    def __init__(self, model: Model, embeddings: Library) -> None:
-        self._model, self._library = model, embeddings
+    def __init__(self, model: Model, library: Library) -> None:
+        self._model, self._library = model, library
         self._vectors = lru_cache(_KEPT_EMBEDDINGS)(partial(read_embedding, model=model))
         self._files: Sequence[Path] | None = None
         self._names: dict[int, list[_Name]] = {}
@@ -111,7 +111,7 @@ class PromptReader:
         return self.read(parse(text)).embeddings if needs_reading else []
 
     def _refresh_names(self) -> None:
-        if (files := self._library.files()) is not self._files:
+        if (files := self._library.embeddings()) is not self._files:
             self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
 
     def _units(self, text: str, bundled: Mapping[int, list[_Name]], result: Tokenized) -> Iterator[Sequence[Token]]:
@@ -140,7 +140,7 @@ class PromptReader:
         return None
 
     def _from_file(self, name: str, result: Tokenized) -> list[Token]:
-        contents = open_file(self._library.find(name, prefer=self._fits))
+        contents = open_file(self._library.find("embedding", name, prefer=self._fits))
         vectors = self._vectors(contents)
         result.embeddings.append(contents.file)
         return vectors

@@ -83,6 +83,14 @@ def lora_tags(text: str) -> list[LoraTag]:
     return [_lora_tag(tag) for tag in _TAG.finditer(text)]
 
 
+def with_lora_renamed(text: str, old: str, new: str) -> str:
+    def renamed(tag: re.Match[str]) -> str:
+        name, colon, strengths = tag[2].partition(":")
+        return f"<{tag[1]}:{new}{colon}{strengths}{tag[3]}" if name.strip() == old else tag[0]
+
+    return _TAG.sub(renamed, text)
+
+
 def _lora_tag(tag: re.Match[str]) -> LoraTag:
     if tag[1].lower() == "hypernet":
         raise RequestError(f"Hypernetworks are not supported. Take {tag[0][:80]} out of the prompt.")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sdcli.errors import FileError, RequestError, suggestion
 from sdcli.files import failing_as
-from sdcli.prompts.library import folded
+from sdcli.library.listing import folded
 from sdcli.prompts.templates import Choice, Named, Template, check_depth, parse_template
 
 MAX_GROWTH = 20_000  # characters, as for a typed prompt

@@ -42,6 +42,8 @@ class ControlSettings(Group):
             "A ControlNet: a file, a folder, a Hugging Face id or demo. The nth value of each option below goes with "
             "the nth network, and a single value serves all.",
             names="model",
+            holds="controlnet",
+            built_in=["demo"],
         ),
     ] = ()
     control_image: Annotated[tuple[InputPicture, ...], _Control("Its hint, such as a pose.", names="picture")] = ()
@@ -68,11 +70,12 @@ class ControlSettings(Group):
         _Control("Which counts for more: prompt or control. Default: balanced.", typer={"metavar": "MODE"}),
     ] = ()
 
-    ip_adapter: Annotated[str | None, Setting("An IP-Adapter, base or Plus.", names="model")] = None
+    ip_adapter: Annotated[str | None, Setting("An IP-Adapter, base or Plus.", names="model", holds="ip_adapter")] = None
     ip_adapter_image: Annotated[InputPicture | None, _Adapter("Its reference picture.", names="picture")] = None
     ip_adapter_strength: Annotated[float, _Adapter("0 turns it off.", range=(-1, 10))] = 1.0
     clip_vision: Annotated[
-        str | None, _Adapter("Its CLIP vision encoder.", ["--clip-vision", "--clip_vision"], names="model")
+        str | None,
+        _Adapter("Its CLIP vision encoder.", ["--clip-vision", "--clip_vision"], names="model", holds="clip_vision"),
     ] = None
 
     def __post_init__(self) -> None:

@@ -6,14 +6,26 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from sdcli.errors import RequestError
+from sdcli.library.kinds import Kind
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-InputPicture = Union[Path, "Image"]
+    from sdcli.library.library import Library
+
+
+@dataclass(frozen=True)
+class EncodedPicture:
+    """A picture's file in memory, as a server gets it."""
+
+    data: bytes = field(repr=False)
+    name: str  # for messages
+
+
+InputPicture = Union[Path, "Image", EncodedPicture]
 MAX_TEXT = 20_000  # characters
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", Path: "a file's path"}
 
@@ -43,6 +55,10 @@ class Setting:
     parse: Callable[[str], str] | None = None  # checks a text, and gives our spelling of it
     names: Literal["picture", "model", "path"] | None = None  # what on the disk it names. That is never recorded
     words: Sequence[str] = ()  # values that name no file after all. A record has the last in place of any file
+    holds: Kind | None = None  # of a model, for finding it in the library. Default: any kind
+    built_in: Sequence[str] = ()  # models that come with sdcli
+    env: str | None = None  # the variable that gives its default
+    secret: bool = False
     recorded: bool = True  # in a picture's metadata, for --from
     needs: str | None = None  # the setting without which this one has no effect
     or_needs: str | None = None  # another that will do in its place
@@ -91,7 +107,7 @@ class Setting:
         elif self.names == "picture":
             from PIL import Image
 
-            if isinstance(value, Image.Image):
+            if isinstance(value, Image.Image | EncodedPicture):
                 return value
         elif kind is str and isinstance(value, str):
             return (self.parse or str)(_text(self.name, value))
@@ -138,6 +154,22 @@ class Group:
         for name, setting in self._settings.items():
             if setting.names == what and (value := getattr(self, name)) and value not in setting.words:
                 yield from value if setting.repeatable else [value]
+
+    def located(self, library: "Library") -> Self:
+        """With paths for the models that it names in the library."""
+        return self.with_models(lambda setting, name: library.locate(setting.holds, name))
+
+    def with_models(self, change: Callable[[Setting, str], str]) -> Self:
+        changes: dict[str, Any] = {}
+        for name, setting in self._settings.items():
+            if setting.names == "model" and (value := getattr(self, name)):
+                values = value if setting.repeatable else [value]
+                new = [
+                    each if each in (*setting.words, *setting.built_in) else change(setting, each) for each in values
+                ]
+                if new != [*values]:
+                    changes[name] = new if setting.repeatable else new[0]
+        return replace(self, **changes) if changes else self  # type: ignore[type-var]
 
 
 @cache

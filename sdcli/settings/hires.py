@@ -26,6 +26,7 @@ class HiresSettings(Group):
         _Hires(
             "latent, lanczos, or an upscaler's file. The last two enlarge pixels, and suit a strength of 0.3 to 0.5.",
             names="model",
+            holds="upscaler",
             words=("latent", "lanczos"),
             webui=Webui("Hires upscaler", {"Latent": "latent", "Lanczos": "lanczos"}),
         ),

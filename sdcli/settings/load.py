@@ -4,10 +4,13 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from sdcli.errors import RequestError
 from sdcli.settings.declare import Group, Setting
+
+if TYPE_CHECKING:
+    from sdcli.library.library import Library
 
 MAX_BATCH_SIZE = 64
 _Unrecorded = partial(Setting, recorded=False)
@@ -20,17 +23,38 @@ class ModelSettings(Group):
     model: Annotated[
         str | None,
         Setting(
-            "A file, a diffusers folder, a Hugging Face id, demo, seeded:sd1, seeded:sd2 or seeded:sdxl. "
+            "A file, a diffusers folder, a name in --models-dir, a Hugging Face id, demo, seeded:sd1, seeded:sd2 or seeded:sdxl. "
             "Default: SD 1.5 from Hugging Face; seeded:sd1 for plan and bench.",
             ["--model", "-m"],
             names="model",
-            typer={"envvar": "SDCLI_MODEL"},
+            holds="model",
+            built_in=["demo"],
+            env="SDCLI_MODEL",
         ),
     ] = None
-    vae: Annotated[str | None, Setting("Another VAE: a file, a folder or a Hugging Face id.", names="model")] = None
-    diffusion_model: Annotated[str | None, Setting("Another UNet, with the model's other parts.", names="model")] = None
+    vae: Annotated[
+        str | None, Setting("Another VAE, given as the model is.", names="model", holds="vae", built_in=["demo"])
+    ] = None
+    diffusion_model: Annotated[
+        str | None,
+        Setting("Another UNet, with the model's other parts.", names="model", holds="unet", built_in=["demo"]),
+    ] = None
     prediction: Annotated[Literal["eps", "v", "x0"] | None, Setting("The UNet's target. Default: the file's.")] = None
     type: Annotated[str | None, Setting("Quantize at load: q8_0, q5_1, q5_0, q4_1 or q4_0.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibrarySettings(Group):
+    title = "Model"
+
+    models_dir: Annotated[
+        tuple[Path, ...],
+        Setting(
+            "A folder of webui, Forge or ComfyUI, or any other, whose files then go by their names.",
+            names="path",
+            env="SDCLI_MODELS_DIR",
+        ),
+    ] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,5 +114,11 @@ class GroupSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadSettings(GroupSettings, DeviceSettings, FolderSettings, ModelSettings):
-    pass
+class LoadSettings(GroupSettings, DeviceSettings, FolderSettings, LibrarySettings, ModelSettings):
+    def library(self, *, current_folder: bool = True) -> "Library":
+        """Unless LoRAs have a folder, the current one is the last that is searched for them."""
+        from sdcli.library.library import Library
+
+        loras = None if self.lora_model_dir == Path() else self.lora_model_dir
+        last = Path() if current_folder and loras is None else None
+        return Library(self.models_dir, loras=loras, embeddings=self.embd_dir, last_loras=last)

@@ -25,10 +25,12 @@ class OutputSettings(Group):
             typer={"metavar": "TEMPLATE"},
         ),
     ] = None
-    overwrite: Annotated[bool, Setting("Replace a named file if it exists.", ["--overwrite"])] = False
-    grid: Annotated[bool, Setting("Also write a contact sheet of the pictures.", ["--grid"])] = False
-    show: Annotated[bool, Setting("Also draw the result in the terminal.", ["--show"])] = False
-    no_metadata: Annotated[bool, Setting("Write no prompt or settings into the files.", ["--no-metadata"])] = False
+    overwrite: Annotated[bool, Setting("Replace a named file if it exists.", ["--overwrite/--no-overwrite"])] = False
+    grid: Annotated[bool, Setting("Also write a contact sheet of the pictures.", ["--grid/--no-grid"])] = False
+    show: Annotated[bool, Setting("Also draw the result in the terminal.", ["--show/--no-show"])] = False
+    no_metadata: Annotated[
+        bool, Setting("Write no prompt or settings into the files.", ["--no-metadata/--metadata"])
+    ] = False
     json: Annotated[bool, Setting("Print one JSON object, and nothing else, on standard output.", ["--json"])] = False
 
 

@@ -12,7 +12,9 @@ class UpscaleSettings(Group):
 
     upscale_model: Annotated[
         str | None,
-        Setting("Enlarge with this ESRGAN or Compact file.", names="model", typer={"metavar": "MODEL"}),
+        Setting(
+            "Enlarge with this ESRGAN or Compact file.", names="model", holds="upscaler", typer={"metavar": "MODEL"}
+        ),
     ] = None
 
 

@@ -9,6 +9,7 @@ import sdcli
 from sdcli.commands.app import main
 from sdcli.kernels import devices
 from sdcli.kernels.errors import DeviceError
+from tests.sdcli import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,7 +32,6 @@ def empty_folder(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("SDCLI_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("SDCLI_MODEL", raising=False)
 
 
 @pytest.fixture
@@ -53,3 +53,15 @@ def cli(capsys, monkeypatch):
 @pytest.fixture(scope="session")
 def demo():
     return sdcli.load("demo", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def webui_folder(tmp_path_factory):
+    return serving.make_library(tmp_path_factory.mktemp("library") / "my webui")
+
+
+@pytest.fixture(scope="session")
+def server(webui_folder, tmp_path_factory):
+    pytest.importorskip("fastapi")
+    with serving.running(tmp_path_factory.mktemp("server"), "-m", "demo", "--models-dir", webui_folder) as running:
+        yield running

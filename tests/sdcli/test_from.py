@@ -200,7 +200,7 @@ def test_a_text_file_or_standard_input(cli, again, monkeypatch):
     [("Hires upscale: 1.45", (11, 11), (88, 88)), ("Hires resize: 128x64", (8, 16), (128, 128))],
 )
 def test_webuis_second_pass_is_rounded_down_and_cropped(demo, pairs, size, uncropped):
-    [step] = (step for step in demo.job(request_of(f"{TEXT}, {pairs}"))._steps if isinstance(step, EnlargeLatent))
+    [step] = (step for step in demo.job(request_of(f"{TEXT}, {pairs}")).steps if isinstance(step, EnlargeLatent))
     latent, side = np.random.default_rng(0).random((1, 8, 8, 4), np.float32), uncropped[0] // 8
     middle = pixels.enlarge(latent, side, side)[:, (side - size[0]) // 2 :][:, : size[0]]
     assert np.array_equal(step.run(State(values=latent), None).values, middle)
@@ -238,7 +238,7 @@ def test_what_is_absent_stops_the_run_and_what_differs_is_said_first(cli, monkey
     png("untagged.png", parameters=f'{TEXT}, Civitai resources: [{{"type":"lora","modelName":"Ink"}}]')
     png("other.png", parameters=f'<lora:ink>\n{LINE}, Lora hashes: "ink: 0123456789ab"')
     before = files()
-    monkeypatch.setattr("sdcli.pipeline.job.Job.run", lambda *arguments: signal_ctrl_c())
+    monkeypatch.setattr("sdcli.pipeline.groups.Group.load", lambda *arguments: signal_ctrl_c())
     for absent in ("--mask", "--embd-dir"):
         run = cli(
             "img2img", "-m", "demo", "--from", "a.png", *sum((it for it in inputs.items() if absent not in it), ())

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from sdcli.errors import FileError
+from sdcli.library import listing
+from sdcli.library.library import Library
 from sdcli.models.adapters.lora import Lora, with_loras
 from sdcli.models.containers.reader import open_file
 from sdcli.models.errors import ModelError
 from sdcli.models.tokenizer import tokenize
-from sdcli.prompts import library
 from sdcli.prompts.chunks import PromptReader
-from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse
 from tests.models.support import save
 from tests.references.cases import normal, small_model
@@ -23,10 +23,10 @@ VECTORS, OTHER_FAMILY = normal(0, 2, 64), normal(1, 2, 768)
 
 @pytest.fixture
 def folder(monkeypatch):
-    monkeypatch.setattr(library, "_CHECK_SHARE", float("inf"))  # always look for changes
+    monkeypatch.setattr(listing, "_CHECK_SHARE", float("inf"))  # always look for changes
     Path("in").mkdir()
     os.utime("in", (0, 0))  # so that a change within the clock's tick shows
-    return Library("file", "--dir", Path("in"))
+    return Library(loras=Path("in"), embeddings=Path("in"))
 
 
 @pytest.fixture
@@ -46,17 +46,17 @@ def tokens(reader, text, loras=()):
 def test_files_that_come_or_move_after_the_first_prompt(folder, reader):
     assert tokens(reader, "mystyle") == tokenize("mystyle")
     path = embedding("mystyle")
-    assert (tokens(reader, "mystyle"), folder.find("mystyle")) == (VECTORS.tolist(), path)
+    assert (tokens(reader, "mystyle"), folder.find("lora", "mystyle")) == (VECTORS.tolist(), path)
     os.utime("in", (0, 0))
-    folder.files()
+    folder.embeddings()
     os.renames(path, moved := Path("in/styles", path.name))
-    assert (tokens(reader, "mystyle"), folder.find("mystyle")) == (VECTORS.tolist(), moved)
+    assert (tokens(reader, "mystyle"), folder.find("lora", "mystyle")) == (VECTORS.tolist(), moved)
 
 
 @pytest.mark.parametrize("name", ["a/b/ink", "a\\b\\ink", "A\\b/ink.safetensors", "b\\\\ink", "./a/b/ink"])
 def test_either_slash(folder, reader, name):
     path, _ = embedding("a/b/ink"), embedding("a/c/ink", -VECTORS)
-    assert folder.find(parse(f"<lora:{name}:0.5>").loras[0].name) == path
+    assert folder.find("lora", parse(f"<lora:{name}:0.5>").loras[0].name) == path
     assert tokens(reader, f"(embedding:{name}:1.2)") == VECTORS.tolist()
 
 
@@ -66,9 +66,9 @@ def test_the_trainer_s_name_counts_after_the_files_own(folder):
 
     ink, paper, _, _ = lora("sub/ink_v2", 'Ink "墨"'), lora("paper", "last"), lora("a", "last"), lora("b", "paper")
     Path("in/damaged.safetensors").write_text("not a file of weights")
-    assert (folder.find('ink "墨"'), folder.find("paper")) == (ink, paper)
+    assert (folder.find("lora", 'ink "墨"'), folder.find("lora", "paper")) == (ink, paper)
     with pytest.raises(FileError, match="could be a and paper"):
-        folder.find("last")
+        folder.find("lora", "last")
 
 
 def test_many_names_cost_one_scan(folder, monkeypatch):
@@ -77,7 +77,7 @@ def test_many_names_cost_one_scan(folder, monkeypatch):
         Path(f"in/{index % 4}/{index}.pt").touch()
     listed, walk = [], os.walk
     monkeypatch.setattr(os, "walk", lambda top: listed.append(top) or walk(top))
-    assert all(folder.find(str(index)).stem == str(index) for index in range(200))
+    assert all(folder.find("lora", str(index)).stem == str(index) for index in range(200))
     assert len(listed) == 5
 
 

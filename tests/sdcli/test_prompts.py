@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdcli.errors import FileError, RequestError
+from sdcli.library.library import Library
 from sdcli.models.tokenizer import COMMA
 from sdcli.pipeline.steps.text import emphasize
 from sdcli.prompts.chunks import Weighted, pack
-from sdcli.prompts.library import Library
 from sdcli.prompts.syntax import parse
 
 WEBUI = {
@@ -134,8 +134,8 @@ def test_library():
     ]:
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
-    library = Library("LoRA", "--lora-model-dir", Path("in"))
-    found = [library.find(name).as_posix() for name in ("ink.v2", "Ink.v2.pt", "b\\twin", "café")]
+    library = Library(loras=Path("in"))
+    found = [library.find("lora", name).as_posix() for name in ("ink.v2", "Ink.v2.pt", "b\\twin", "café")]
     assert found == ["in/Ink.v2.safetensors", "in/Ink.v2.pt", "in/b/twin.pt", "in/cafe\u0301.pt"]
     refused = {
         "twin": "a/twin and b/twin",
@@ -145,4 +145,4 @@ def test_library():
     }
     for name, message in refused.items():
         with pytest.raises(FileError, match=message):
-            library.find(name)
+            library.find("lora", name)

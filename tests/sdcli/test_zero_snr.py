@@ -4,16 +4,16 @@ import pytest
 from PIL import Image
 
 from sdcli import Request
+from sdcli.library.library import Library
 from sdcli.pipeline.settle import settle
 from sdcli.prompts.chunks import PromptReader
-from sdcli.prompts.library import Library
 from sdcli.sampling.names import SAMPLERS
 
 
 @pytest.fixture
 def settled(demo):
     model = replace(demo.model, settings=replace(demo.model.settings, prediction="v", zero_snr=True))
-    reader = PromptReader(model, Library("embedding", "--embd-dir", None))
+    reader = PromptReader(model, Library())
     return lambda **settings: settle(Request(**settings), model, reader, print)
 
 

@@ -1,0 +1,93 @@
+"""Saved defaults and presets."""
+
+from pathlib import Path
+
+import pytest
+
+from sdcli.commands.saved import KEYS
+from sdcli.request import SETTINGS
+from tests.sdcli.support import files
+
+BASE = 'model = "demo"\nwidth = 64\nheight = 64\nsteps = 1\ncfg_scale = 1\n'
+
+
+@pytest.fixture
+def config(monkeypatch):
+    def write(text, encoding="utf-8"):
+        Path("home").mkdir(exist_ok=True)
+        Path("home/config.toml").write_bytes(text.encode(encoding))
+        monkeypatch.setenv("SDCLI_CONFIG", "home/config.toml")
+
+    return write
+
+
+def made(cli, *arguments):
+    ran = cli("txt2img", *arguments, "--json")
+    assert ran.status == 0, ran.err
+    return cli("inspect", ran.json["images"][0]["path"], "--json").json["settings"]
+
+
+def test_every_setting_is_a_key():
+    assert KEYS.keys() >= {*SETTINGS, "model", "models_dir", "output", "server", "port"}
+
+
+def test_the_command_line_beats_from_beats_a_preset_beats_the_file(cli, config):
+    config(BASE + 'seed = 1\nsampler = "heun"\nrng = "cpu"\n[preset.two]\nseed = 2\nsampler = "euler"\nsteps = 2\n')
+    Path("from.txt").write_text("a fox\nSteps: 3, Seed: 3, CFG scale: 1")
+    settings = made(cli, "--preset", "two", "--from", "from.txt", "-s", 4)
+    assert [settings[key] for key in ("seed", "steps", "sampler", "width")] == [4, 3, "euler", 64]
+
+
+def test_what_a_picture_was_made_without_stays_off(cli, config):
+    config(BASE)
+    first = made(cli, "-p", "a fox", "-o", "first.png")
+    config(BASE + 'hires = true\nclip_skip = 2\nnegative_prompt = "owl"\nvae = "missing"\nupscale_model = "missing"')
+    assert made(cli, "--from", "first.png") == first
+
+
+def test_defaults_without_effect_are_no_error_and_switches_can_be_undone(cli, config):
+    config(BASE + 'hires_scale = 3\nstrength = 0.2\nmask = "m.png"\ngrid = true\noutput = "out"')
+    assert not made(cli, "-p", "a fox", "--no-grid")["hires"]
+    assert files("home") == ["config.toml", "out/sdcli-00001.png"]
+    Path("jobs.txt").write_text("a fox")
+    config(BASE + "hires_scale = 3")
+    assert cli("batch", "jobs.txt", "-o", "batch").status == cli("plan").status == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_config_shows_sources_and_hides_the_key(cli, config, monkeypatch, encoding):
+    config(BASE + 'models_dir = "mödels"\r\napi_key = "s3cret"\r\n[preset.fast]\r\nsteps = 4\r\n', encoding)
+    monkeypatch.setenv("SDCLI_MODEL", "other")
+    shown = cli("config", "--preset", "fast", "--json")
+    sources = {key: shown.json["settings"][key]["source"] for key in ("steps", "model", "width", "seed")}
+    assert sources == {"steps": "preset fast", "model": "SDCLI_MODEL", "width": "file", "seed": "default"}
+    assert shown.json["settings"]["models_dir"]["value"] == [str(Path("home/mödels").absolute())]
+    assert "s3cret" not in shown.out + cli("config").out and "SDCLI_MODEL" in cli("config").out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stepz = 3", "no key 'stepz'. Did you mean steps?"),
+        ("cfg-scale = 3", "Did you mean cfg_scale?"),
+        ('steps = "many"', "steps must be a whole number"),
+        ('[preset.unused]\nsampler = "eular"', "preset unused: sampler is wrong"),
+        ("[presets.fast]\nsteps = 2", "Did you mean preset?"),
+        ('preset = "fast"', "[preset.fast]"),
+        ('device = "gpu"', "device is wrong"),
+        ('models_dir = "C:\\Users"', "single quotes"),
+        ('models_dir = "C:\\new"', "single quotes"),
+        ("steps = ", "not valid TOML"),
+    ],
+)
+def test_a_wrong_file(cli, config, text, message):
+    config(text)
+    ran = cli("txt2img", "-m", "demo", "-p", "a fox")
+    assert ran.status == 2 and message in ran.err and "config.toml" in ran.err
+
+
+def test_a_missing_preset_or_file(cli, config, monkeypatch):
+    config("[preset.fast]")
+    assert "Did you mean fast?" in cli("config", "--preset", "fats").err
+    monkeypatch.setenv("SDCLI_CONFIG", "missing.toml")
+    assert "missing.toml" in cli("config").err
