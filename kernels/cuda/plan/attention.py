@@ -18,7 +18,8 @@ def attend(
     """All views are flattened. The tile of keys fixes the order of sums, so it is that of one of the pictures."""
     head, is_short = q.channels // op.heads, k.width - op.extra_keys <= PROMPT_KEYS
     is_large = head > 160
-    tied, extra = is_large and k == v, op.extra_keys > 0
+    extra = op.extra_keys > 0
+    tied = is_large and k == v and not extra
     hopper = card.is_hopper and not op.causal and (not is_large or (tied and head in (256, 512)))
     if hopper:
         keys_for = {  # by warpgroups
@@ -32,6 +33,7 @@ def attend(
         rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups, extra)
     else:
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
+        keys = 32 if head > 80 and not is_large and card.arch < 80 else keys  # Turing's copies take registers too
         has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
         # Turing's copies pass through registers. Beside a GeForce's slow products, small heads gain more by a third block.
         pays = card.arch >= 80 and (head >= 64 or not card.gains_by_half_sums)

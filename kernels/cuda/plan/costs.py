@@ -55,14 +55,14 @@ Costs = HopperCosts | PortableCosts
 
 # Fitted on an H200 to each layer's time within SD 1.5, SDXL and the VAE, under the choices that come near to winning.
 HOPPER = HopperCosts(
-    rate=4100, shared_row=0.789, loaded_row=0.88, step=4.02, lonely_step=4.36, gathered_row=0.179, halo_row=1.28,
-    normalized_row=1.56, first_halo_row=11.2, tile=586, output=0.0929, residual=0.0227, gate=0.0144, start=638,
-    winograd_step=200, joined_split=340, pass_byte=1,
+    rate=4100, shared_row=0.613, loaded_row=1.16, step=20.4, winograd_step=393, lonely_step=9.33, gathered_row=0.319,
+    halo_row=0.594, normalized_row=1.95, first_halo_row=0.9, tile=380, output=0.125, residual=0.0524, gate=0.0042,
+    start=676, joined_split=423, pass_byte=1.09,
 )  # fmt: skip
 FULL_RATE = PortableCosts(
-    multiplying=1.9, shared_row=0.973, loaded_row=2.36, exposed=0.414, stage=141, weight_row=0.865, step=29.9,
-    input_row=0.567, gathered_row=1.66, halo=1070, normalized_row=14, promoted=0.0602, winograd_row=3.56, tile=1220,
-    output=0.128, residual=0.054, gate=0.0461, start=102, joined_split=169, pass_byte=0.962,
+    multiplying=2.07, shared_row=1.01, loaded_row=2.9, exposed=0.238, stage=48.5, weight_row=1.16, step=25.8,
+    input_row=0.834, gathered_row=2.85, halo=1260, normalized_row=16.7, promoted=0.0743, winograd_row=5.51, tile=1070,
+    output=0.108, residual=0.0566, gate=0.0373, start=114, joined_split=151, pass_byte=1.07,
 )  # fmt: skip
 # Fitted on the same card, held to a GeForce's rates and blocks by benchmarks/geforce.py.
 GEFORCE = PortableCosts(
@@ -70,4 +70,8 @@ GEFORCE = PortableCosts(
     input_row=0.253, gathered_row=0.405, halo=777, normalized_row=9.27, promoted=0.00121, winograd_row=2.16, tile=913,
     output=0.0384, residual=0.0689, gate=0.0269, start=111, joined_split=174, pass_byte=0.789,
 )  # fmt: skip
-TURING = GEFORCE._replace(multiplying=1.35, stage=137, halo=1950)
+TURING = PortableCosts(
+    multiplying=1.25, shared_row=0.451, loaded_row=5.13, exposed=0.27, stage=213, weight_row=0.0439, step=4.24,
+    input_row=1.42, gathered_row=0.429, halo=1970, normalized_row=14.8, promoted=0.000499, winograd_row=3.76, tile=1410,
+    output=0.278, residual=0.0291, gate=0.0678, start=122, joined_split=64.2, pass_byte=1.06,
+)  # fmt: skip

@@ -8,7 +8,7 @@ from sdcli.kernels.cuda.plan.elementwise import ACTIVATIONS
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, Moments, View, ceil_div, round_up
 from sdcli.kernels.graph import Function, GroupNorm, Shape
 
-ONE_LAUNCH_PIXELS = 72 * 72  # on a larger map, each block would read more moments than pixels
+ONE_LAUNCH_ELEMENTS = 2**20  # of an image: beyond that, summing the moments in every block costs more than a launch
 
 
 class ChannelMoments(NamedTuple):
@@ -63,7 +63,8 @@ def group_affine(groups: Groups) -> tuple[Launch, Address]:
 def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
     """Whether a group norm is one kernel. Each block then sums the moments in fp64, which only big chips do fast."""
     fits = shape.channels % 64 == 0 and shape.channels >= 10 * groups
-    return fits and card.flop_per_clock >= 2048 and card.arch != 87 and shape.pixels <= ONE_LAUNCH_PIXELS
+    pays = shape.pixels * shape.channels <= ONE_LAUNCH_ELEMENTS and card.flop_per_clock >= 2048 and card.arch != 87
+    return fits and pays
 
 
 def group_norm(groups: Groups, sources: Sequence[View], out: View, function: Function | None) -> Launch:

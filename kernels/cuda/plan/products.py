@@ -48,9 +48,11 @@ def multiply(
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
         launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
     else:
-        parts, slots, shared_bytes, _ = tile.pipeline(card, problem)
+        parts, slots, shared_bytes, resident = tile.pipeline(card, problem)
         form = f"Form::{tile.form}"
-        kernel = _kernel("product_portable", tile.rows, tile.columns, form, tile.half_sums(card), parts, slots)
+        kernel = _kernel(
+            "product_portable", tile.rows, tile.columns, form, tile.half_sums(card), parts, slots, resident
+        )
         launches = [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)

@@ -120,20 +120,23 @@ class Tile(NamedTuple):
 
 @cache
 def _pipeline(tile: Tile, card: Card, pixels: int) -> Pipeline:
-    is_large = tile.is_winograd or tile.rows * tile.columns > 8192  # its registers allow only two blocks
+    is_large = tile.is_winograd or tile.rows * tile.columns > 8192
     if card.arch < 80:  # the next stage waits in registers, so it must be small
         width = 16 if tile.is_winograd else 32 if tile.rows == 128 and is_large else 80
         shapes = [(ceil_div(tile.columns, width), 1)]
+    elif tile.is_winograd and tile.columns == 128 and card.arch >= 100:  # wider stages spill there
+        shapes = [(8, 3)]
     elif tile.is_winograd:
         shapes = [(tile.columns // 32, 3), (tile.columns // 32, 2)]
     else:
         shapes = [(1, 4), (1, 3)] * (not tile.haloed) + [(1, 2)] + [(2, 3), (2, 2)] * (tile.columns > 64)
+    most = 2 if is_large or (card.arch < 80 and not card.gains_by_half_sums) else 3  # by registers
     found = []
     for parts, slots in shapes:
         weights = slots * tile.columns // parts * (3 if tile.is_winograd else 1)
         inputs = pixels * ceil_div(max(slots - 1, 1), parts)
         nbytes = 128 * (weights + inputs) + 8 * (tile.columns + (0 if tile.haloed else tile.rows))
-        found.append(Pipeline(parts, slots, nbytes, min(card.blocks_that_fit(nbytes), 2 if is_large else 3)))
+        found.append(Pipeline(parts, slots, nbytes, min(card.blocks_that_fit(nbytes), most)))
     return max(found, key=lambda pipeline: min(pipeline.blocks, 2))
 
 

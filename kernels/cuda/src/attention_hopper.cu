@@ -67,8 +67,8 @@ struct Block {
   }
 
   template <int Slices>
-  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Slices][4], u32 key_slot) {
-    const u64 values = descriptor(kTied ? key_slot : v.take(v.kLoaded), 8 * kRowBytes, kKeyBox);
+  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Slices][4], u32 value_slot) {
+    const u64 values = descriptor(value_slot, 8 * kRowBytes, kKeyBox);
     begin_wgmmas();
 #pragma unroll
     for (int i = 0; i < Slices; ++i) wgmma_transposed(out, weights[i], values + i * kRowBytes, true);
@@ -77,28 +77,18 @@ struct Block {
 
   DEVICE void attend(int warpgroup) {
     const int my_turn = 1 + warpgroup, next_turn = 1 + (warpgroup + 1) % Warpgroups;
-    const int slab = warpgroup % Slabs, first_box = slab * kWidth / 64, first_row = warpgroup / Slabs * 64;
-    u32 parts = 0;  // which of the two
-    if (!kTied && warpgroup == Warpgroups - 1) signal_threads(next_turn, 256);
+    if (warpgroup == Warpgroups - 1) signal_threads(next_turn, 256);
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
       const Queries queries = queries_at<kRows>(a, item);
-      const int first_query = queries.first + first_row + threadIdx.x / 32 % 4 * 16;
-      const u64 own_queries = descriptor(q.take(q.kLoaded) + first_box * kQueryBox + first_row * kRowBytes);
+      const int first_query = queries.first + 64 * warpgroup + threadIdx.x / 32 % 4 * 16;
+      const u64 own_queries = descriptor(q.take(q.kLoaded) + 64 * warpgroup * kRowBytes);
       Softmax<Keys, kWidth> softmax;
       u32 weights[Keys / 16][4];
 
-      const auto take_keys = [&] { return k.take(k.kLoaded) + first_box * kKeyBox; };
       const auto weigh = [&](int first_key, bool is_first) {
         pin(softmax.scores);
-        if constexpr (kTied) {
-          const u32 own = v.data + (parts ^= kPartBytes) + threadIdx.x % 128 * 16;
-          softmax.template offer_scores<128>(own, slab);
-          sync_threads(1, 128 * Slabs);
-          softmax.template join_scores<128, Slabs>(own);
-        } else {
-          k.release();
-        }
+        k.release();
         softmax.mask(a, queries, first_query, first_key);
         softmax.settle(a.scale, is_first);
         softmax.exponentiate();
@@ -110,22 +100,20 @@ struct Block {
       const auto await_output = [&] {
         await_wgmmas<0>();
         pin(softmax.out);
-        kTied ? k.release() : v.release();
+        v.release();
       };
 
-      u32 keys = take_keys();
-      start_scores(softmax.scores, own_queries, keys);
+      start_scores(softmax.scores, own_queries, k.take(k.kLoaded));
       await_wgmmas<0>();
       weigh(0, true);
       keep_weights();
 #pragma unroll 1
       for (int first = Keys; first < queries.keys; first += Keys) {
-        const u32 last_keys = keys;
-        keys = take_keys();
-        if (!kTied) sync_threads(my_turn, 256);
+        const u32 keys = k.take(k.kLoaded);
+        sync_threads(my_turn, 256);
         start_scores(softmax.scores, own_queries, keys);
-        start_output(softmax.out, weights, last_keys);
-        if (!kTied) signal_threads(next_turn, 256);
+        start_output(softmax.out, weights, v.take(v.kLoaded));
+        signal_threads(next_turn, 256);
         await_wgmmas<1>();
         weigh(first, false);
         await_output();
@@ -133,8 +121,8 @@ struct Block {
         keep_weights();
       }
       float extra_scores[kExtraKeys / 2];  // apart from the others, or ptxas serialises the wgmmas
-      Extra ? start_scores(extra_scores, own_queries, take_keys()) : q.release();
-      start_output(softmax.out, weights, keys);
+      Extra ? start_scores(extra_scores, own_queries, k.take(k.kLoaded)) : q.release();
+      start_output(softmax.out, weights, v.take(v.kLoaded));
       await_output();
       if constexpr (Extra) {
         pin(extra_scores);
@@ -144,12 +132,59 @@ struct Block {
         u32 extra_weights[1][4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) extra_weights[0][i] = pack_halves(extra_scores[2 * i], extra_scores[2 * i + 1]);
-        start_output(softmax.out, extra_weights, keys);
+        start_output(softmax.out, extra_weights, v.take(v.kLoaded));
         await_output();
       }
+      softmax.store(a, queries.n, first_query, queries.head * Head);
+    }
+    if (warpgroup == 0) sync_threads(my_turn, 256);  // takes up the last signal
+  }
+
+  // The warpgroups meet at every tile, so they cannot take turns. Instead, scores are computed a tile ahead.
+  DEVICE void attend_to_slab(int slab) {
+    const int first_box = slab * kWidth / 64;
+    const auto take_keys = [&] { return k.take(k.kLoaded) + first_box * kKeyBox; };
+    u32 parts = 0;  // which of the two
+    await_previous_kernel();
+    for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
+      const Queries queries = queries_at<kRows>(a, item);
+      const int first_query = queries.first + threadIdx.x / 32 % 4 * 16;
+      const u64 own_queries = descriptor(q.take(q.kLoaded) + first_box * kQueryBox);
+      Softmax<Keys, kWidth> softmax;
+      float next_scores[Keys / 2];
+      u32 weights[Keys / 16][4] = {}, keys = take_keys(), last_keys = keys;
+      start_scores(next_scores, own_queries, keys);
+      await_wgmmas<0>();
+      // The first round's output and the last round's scores are in vain, but branches would serialise the wgmmas.
+      int first = 0;
+#pragma unroll 1
+      do {
+        pin(next_scores);
+        const u32 own = v.data + (parts ^= kPartBytes) + threadIdx.x % 128 * 16;
+        offer_scores<128>(own, slab, next_scores);
+        const u32 next_keys = first + Keys < queries.keys ? take_keys() : keys;
+        start_output(softmax.out, weights, last_keys);
+        start_scores(next_scores, own_queries, next_keys);
+        sync_threads(1, 128 * Slabs);
+        join_scores<128, Slabs>(own, softmax.scores);
+        softmax.mask(a, queries, first_query, first);
+        softmax.settle(a.scale, first == 0);
+        softmax.exponentiate();
+        await_wgmmas<1>();
+        if (first > 0) k.release();
+        await_wgmmas<0>();
+        pin(softmax.out);
+        softmax.rescale();
+#pragma unroll
+        for (int i = 0; i < Keys / 16; ++i) softmax.weights(weights[i], i);
+        last_keys = keys, keys = next_keys;
+      } while ((first += Keys) < queries.keys);
+      start_output(softmax.out, weights, last_keys);
+      await_wgmmas<0>();
+      pin(softmax.out);
+      k.release(), q.release();
       softmax.store(a, queries.n, first_query, queries.head * Head + slab * kWidth);
     }
-    if (!kTied && warpgroup == 0) sync_threads(my_turn, 256);  // takes up the last signal
   }
 };
 
@@ -172,6 +207,9 @@ __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(co
     if (warp_uniform(threadIdx.x / 32) == 0 && elected()) block.feed();
   } else {
     grow_registers<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
-    block.attend(warpgroup - 1);
+    if constexpr (Slabs > 1)
+      block.attend_to_slab(warpgroup - 1);
+    else
+      block.attend(warpgroup - 1);
   }
 }

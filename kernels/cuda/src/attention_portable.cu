@@ -125,7 +125,7 @@ struct Block {
       if (!Tied) fetch(values, a.v, first);
       compute_scores();
 #pragma unroll
-      for (int s = 0; s < Strips && Slabs > 1; ++s) strips[s].template offer_scores<32>(parts_of(s), warp);
+      for (int s = 0; s < Strips && Slabs > 1; ++s) offer_scores<32>(parts_of(s), warp, strips[s].scores);
 
       await_copies<0>();
       __syncthreads();
@@ -133,7 +133,7 @@ struct Block {
       if (more && !Tied) fetch(keys, a.k, first + Keys);
       if (!more && Extra) fetch_extra(keys, a.k);
 #pragma unroll
-      for (int s = 0; s < Strips && Slabs > 1; ++s) strips[s].template join_scores<32, Slabs>(parts_of(s));
+      for (int s = 0; s < Strips && Slabs > 1; ++s) join_scores<32, Slabs>(parts_of(s), strips[s].scores);
 #pragma unroll
       for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
 #pragma unroll
@@ -160,7 +160,7 @@ struct Block {
 };
 
 template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums, bool Extra>
-__global__ void __launch_bounds__(128, Head <= 80 && Strips == 1 ? 3 : 2)
+__global__ void __launch_bounds__(128, Head <= 64 && Strips == 1 ? 3 : 2)
     attention_portable(const __grid_constant__ Attention a) {
   Block<Head, Slabs, Keys, Strips, Tied, HalfSums, Extra>{a}.run();
 }

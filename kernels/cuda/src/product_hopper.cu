@@ -73,6 +73,7 @@ struct Block {
 #pragma unroll
     for (int i = 0; i < kResidualSlots; ++i) {
       sums.add_tile(weights.take(Weights::kLoaded) + warpgroup * kPatchBytes, i % kOwn, i / kOwn, p.residual_gain);
+      publish_shared();  // or the copy engine may refill the slot before these reads are done
       __syncwarp();
       weights.release();
     }

@@ -170,12 +170,13 @@ struct Block {
 #pragma unroll
         for (float& sum : patch) sum = fmaf(sum, 0.f, sum);
     sums.add(p, terms, 0);
-    sums.end(p, work, ring.base, 0);
+    // Found again, by a way that the compiler cannot see through, or it keeps the output's places in registers
+    // throughout.
+    sums.end(p, work_at<kPatches, Columns>(p, shuffle_xor(p.first_item + blockIdx.x, 1)), ring.base, 0);
   }
 };
 
-template <int Rows, int Columns, Form F, bool HalfSums, int Parts, int Slots>
-__global__ void __launch_bounds__(128, Rows* Columns > 8192 || F >= Form::winograd ? 2 : 3)
-    product_portable(const __grid_constant__ Product p) {
+template <int Rows, int Columns, Form F, bool HalfSums, int Parts, int Slots, int Resident>
+__global__ void __launch_bounds__(128, Resident) product_portable(const __grid_constant__ Product p) {
   Block<Rows, Columns, F, HalfSums, Parts, Slots>(p).run();
 }

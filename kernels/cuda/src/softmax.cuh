@@ -50,6 +50,27 @@ DEVICE uint4 transposed(u32* words) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// `parts` is shared memory for this thread: a vector for each slab and four scores, `Threads` vectors apart.
+template <int Threads, int Count>
+DEVICE void offer_scores(u32 parts, int slab, const float (&scores)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 4)
+    shared_at<float4>(parts + 4 * Threads * (slab * Count + i)) = {scores[i], scores[i + 1], scores[i + 2],
+                                                                   scores[i + 3]};
+}
+
+// In the same order for every slab, so that all agree on the weights.
+template <int Threads, int Slabs, int Count>
+DEVICE void join_scores(u32 parts, float (&scores)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Slabs * Count; i += 4) {
+    const float4 part = shared_at<float4>(parts + 4 * Threads * i);
+    const float terms[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) scores[i % Count + j] = i < Count ? terms[j] : scores[i % Count + j] + terms[j];
+  }
+}
+
 // The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
 // lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
 template <int Keys, int Values, bool HalfSums = false>
@@ -61,28 +82,6 @@ struct Softmax {
   bool level_rose;
 
   DEVICE float& score_at(int row, int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; }
-
-  // `parts` is shared memory for this thread: a vector for each slab and four scores, `Threads` vectors apart.
-  template <int Threads>
-  DEVICE void offer_scores(u32 parts, int slab) const {
-#pragma unroll
-    for (int i = 0; i < Keys / 2; i += 4)
-      shared_at<float4>(parts + 16 * Threads * (slab * Keys / 8 + i / 4)) = {scores[i], scores[i + 1], scores[i + 2],
-                                                                             scores[i + 3]};
-  }
-
-  // In the same order for every slab, so that all agree on the weights.
-  template <int Threads, int Slabs>
-  DEVICE void join_scores(u32 parts) {
-#pragma unroll
-    for (int i = 0; i < Slabs * Keys / 2; i += 4) {
-      const float4 part = shared_at<float4>(parts + 4 * Threads * i);
-      const float terms[4] = {part.x, part.y, part.z, part.w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        scores[i % (Keys / 2) + j] = i < Keys / 2 ? terms[j] : scores[i % (Keys / 2) + j] + terms[j];
-    }
-  }
 
   DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
     if (!a.causal && first_key + Keys <= queries.keys) return;
