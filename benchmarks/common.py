@@ -1,6 +1,7 @@
 """Running sdcli as a user does, and writing tables for the manual."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,10 +14,22 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def sdcli(*arguments: object) -> Any:
+def sdcli(*arguments: object, checkout: Path = ROOT) -> Any:
     """The JSON that a command prints."""
-    command = [sys.executable, "-m", "sdcli", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    return printed("-m", "sdcli", *arguments, "--json", checkout=checkout)
+
+
+def printed(*arguments: object, checkout: Path = ROOT) -> Any:
+    """The JSON that Python prints, with that checkout's sdcli."""
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=checkout, env=os.environ | {"PYTHONPATH": path}, capture_output=True, check=False
+    )
+    if done.returncode:
+        print(f"In {checkout}:\n{done.stderr[-2000:].decode(errors='replace')}", file=sys.stderr)
+    done.check_returncode()
+    return json.loads(done.stdout)
 
 
 def difference(first: Path, second: Path) -> np.ndarray:

@@ -1,16 +1,19 @@
 """What a user waits for besides the steps: starting, loading, quantized weights, LoRAs and batches.
 
-    python -m benchmarks.everyday FOLDER [start|load|quantized|decode|batch|quick|mixed ...]
+    python -m benchmarks.everyday FOLDER [PART ...] [--before CHECKOUT] [--runs N]
 
-Full-size files of seeded weights are written to FOLDER, 15 GB of them, unless they are there already.
+Full-size files of seeded weights are written to FOLDER, up to 15 GB of them, unless they are there already.
+`--before` repeats the parts `command` and `changes` in an older checkout.
 """
 
+import argparse
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
@@ -24,7 +27,7 @@ import numpy as np
 import psutil
 from safetensors.numpy import save_file
 
-from benchmarks.common import ROOT, sdcli
+from benchmarks.common import ROOT, printed, sdcli
 from sdcli import Request
 from sdcli import load as load_engine
 from sdcli.models.load import load_model
@@ -51,9 +54,9 @@ def write_lora(path: Path) -> None:
     save_file(tensors, path)
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, quantized: bool) -> None:
     with ThreadPoolExecutor() as pool:
-        missing = [name for name in FILES if not (folder / name).exists()]
+        missing = [name for name in FILES if not (folder / name).exists() and (quantized or "q8_0" not in name)]
         writing = [pool.submit(sdcli, "convert", *FILES[name], "-o", folder / name) for name in missing]
         if not (folder / "style.safetensors").exists():
             write_lora(folder / "style.safetensors")
@@ -61,10 +64,10 @@ def prepare(folder: Path) -> None:
             future.result()
 
 
-def draw(model: Path, *options: object, prompt: str = "a lighthouse") -> Any:
+def draw(model: Path, *options: object, prompt: str = "a lighthouse", checkout: Path = ROOT) -> Any:
     with TemporaryDirectory() as folder:
         start = perf_counter()
-        result = sdcli("txt2img", "-m", model, "-p", prompt, "-s", 0, "-o", folder, *options)
+        result = sdcli("txt2img", "-m", model, "-p", prompt, "-s", 0, "-o", folder, *options, checkout=checkout)
         return result["timings"] | result["memory"] | {"wall_s": perf_counter() - start}
 
 
@@ -72,6 +75,39 @@ def start(folder: Path) -> Iterator[str]:
     with TemporaryDirectory() as cache, patch.dict(os.environ, SDCLI_CACHE=cache):
         first, *later = (draw(folder / "sd1.safetensors")["wall_s"] for _ in range(4))
     yield f"SD 1.5, command to PNG: {median(later):.2f} s, or {first:.1f} s with no cache on {os.cpu_count()} cores"
+
+
+def _in_turn(tasks: Sequence[Callable[[], Any]], runs: int) -> list[tuple[Any, ...]]:
+    """Each task's results. A first round, all at once, fills the caches and does not count."""
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        list(pool.map(lambda task: task(), tasks))
+    return list(zip(*([task() for task in tasks] for _ in range(runs)), strict=True))
+
+
+def _beside(now: float, *before: float) -> str:
+    return f"{now:.3f} s" + "".join(f"; before {seconds:.3f} s ({now / seconds:.2f}x)" for seconds in before)
+
+
+def command(folder: Path, checkouts: Sequence[Path], runs: int) -> Iterator[str]:
+    sd1, sdxl = (folder / f"{name}.safetensors" for name in ("sd1", "sdxl"))
+    tasks = [partial(draw, model, checkout=checkout) for model in (sd1, sdxl) for checkout in checkouts]
+    results = _in_turn([*tasks, partial(draw, sdxl, "--type", "q8_0")], runs)
+    *walls, quantizing = (median(run["wall_s"] for run in each) for each in results)
+    for title, first in (("SD 1.5", 0), ("SDXL", len(checkouts))):
+        parts = ", ".join(f"{key[:-2]} {value:.2f}" for key, value in results[first][-1].items() if key[-2:] == "_s")
+        yield f"{title}, command to PNG: {_beside(*walls[first : first + len(checkouts)])}. Its last run: {parts}"
+    yield f"SDXL with --type q8_0, more than without: {quantizing - walls[len(checkouts)]:.2f} s"
+
+
+def changes(folder: Path, checkouts: Sequence[Path]) -> Iterator[str]:
+    script = partial(printed, "-P", ROOT / "benchmarks" / "changes.py")
+    models = {"SD 1.5": [folder / "sd1.safetensors"], "SDXL": [folder / "sdxl.safetensors", folder]}
+    tasks = [partial(script, *files, checkout=checkout) for files in models.values() for checkout in checkouts]
+    results = iter(_in_turn(tasks, 1))
+    for title in models:
+        times = [next(results)[0] for _ in checkouts]
+        for change, own in times[0].items():
+            yield f"{change} on a loaded {title}: {_beside(*(median(each[change]) for each in times))}; at most {max(own):.3f} s"
 
 
 def load(folder: Path) -> Iterator[str]:
@@ -150,10 +186,23 @@ def mixed(folder: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, load, quantized, decode, batch, quick, mixed)}
-    files = Path(sys.argv[1]).resolve()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--before", type=Path)
+    parser.add_argument("--runs", type=int, default=5, help="of each command, for a median")
+    given = parser.parse_args()
+    roots = [ROOT, *([given.before.resolve()] if given.before else [])]
+    parts: dict[str, Callable[[Path], Iterator[str]]] = {
+        "command": partial(command, checkouts=roots, runs=given.runs),
+        "changes": partial(changes, checkouts=roots),
+        **{part.__name__: part for part in (start, load, quantized, decode, batch, quick, mixed)},
+    }
+    if not parts.keys() >= set(wanted := given.parts or [*parts]):
+        parser.error(f"the parts are {', '.join(parts)}")
+    files = given.folder.resolve()
     files.mkdir(exist_ok=True)
-    prepare(files)
-    for wanted in sys.argv[2:] or parts:
-        for line in parts[wanted](files):
+    prepare(files, "quantized" in wanted)
+    for name in wanted:
+        for line in parts[name](files):
             print(line, flush=True)
