@@ -125,7 +125,7 @@ class Part:
             yield from ((self.offsets[2] + offset, data) for offset, data in self.table.pieces())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """A product's weights: the fp32 bias, a folded layer norm's vectors, then the body.
 
@@ -144,16 +144,13 @@ class Matrix:
 
     @staticmethod
     def of(*fields: Any) -> "Matrix":
-        """One object for all plans that need it, so that its parts are worked out once."""
+        """Equal matrices are one object, so they compare quickly, and all plans share their parts."""
         return _MATRICES.get(fields) or _MATRICES.setdefault(fields, Matrix(*fields))
 
     def holding(self, convs: tuple[Conv, ...], shortcut: Conv | None, layer_norm: LayerNorm | None) -> "Matrix":
         """Other weights, packed the same way."""
         packing = [getattr(self, field.name) for field in dataclasses.fields(self)[3:]]
         return Matrix.of(convs, shortcut, layer_norm, *packing)
-
-    def __hash__(self) -> int:
-        return hash(self.convs[0].weight.stored)
 
     @property
     def stored(self) -> Stored:

@@ -4,7 +4,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -113,27 +113,7 @@ class Driver:
         self.functions[kernel] = function
 
     def encode_map(self, tensor_map: TensorMap, address: int) -> bytes:
-        _, sizes, strides, box, steps = tensor_map
-        encoded = checked(
-            cu.cuTensorMapEncodeTiled(
-                cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-                4,
-                address,
-                [*map(cu.cuuint64_t, sizes)],
-                [*map(cu.cuuint64_t, strides)],
-                [*map(cu.cuuint32_t, box)],
-                [*map(cu.cuuint32_t, steps)],
-                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
-        data = bytearray(ctypes.string_at(encoded.getPtr(), 128))
-        extent = 2 * sizes[0] + sum((size - 1) * stride for size, stride in zip(sizes[1:], strides, strict=True))
-        if self._driver_version <= 13010 and extent < 2**17:
-            data[10] &= ~0x20  # these drivers set a bit that is wrong for small tensors; CUTLASS clears it too
-        return bytes(data)
+        return _encoded_map(self._driver_version, address, *tensor_map[1:])
 
     def launch(self, launch: Launch, argument: bytes, early: bool = True) -> None:
         config = cu.CUlaunchConfig()
@@ -171,6 +151,31 @@ class Driver:
     @_our_errors()
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+
+@lru_cache(1024)  # a network's blocks take turns in the same few buffers
+def _encoded_map(version: int, address: int, *dimensions: tuple[int, ...]) -> bytes:
+    sizes, strides, box, steps = dimensions
+    encoded = checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            4,
+            address,
+            [*map(cu.cuuint64_t, sizes)],
+            [*map(cu.cuuint64_t, strides)],
+            [*map(cu.cuuint32_t, box)],
+            [*map(cu.cuuint32_t, steps)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    data = bytearray(ctypes.string_at(encoded.getPtr(), 128))
+    extent = 2 * sizes[0] + sum((size - 1) * stride for size, stride in zip(sizes[1:], strides, strict=True))
+    if version <= 13010 and extent < 2**17:
+        data[10] &= ~0x20  # these drivers set a bit that is wrong for small tensors; CUTLASS clears it too
+    return bytes(data)
 
 
 def _pinned(nbytes: int) -> Any:

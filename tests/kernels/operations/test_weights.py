@@ -183,7 +183,10 @@ def awkward_values(source):
 
 def uploaded(backend, stored):
     """The stored bytes as the card has them, once loaded."""
-    device, matrix = backend._device, Matrix((Conv(Weight(stored), None, 1, Padding()),), None, None, *[False] * 4, 64)
+    device, matrix = (
+        backend._device,
+        Matrix.of((Conv(Weight(stored), None, 1, Padding()),), None, None, *[False] * 4, 64),
+    )
     for kernel in packing_kernels([matrix]):
         device.prepare(kernel)
     slab, staging = (device.allocate(nbytes, on_host=True) for nbytes in (matrix.nbytes, matrix.staging_bytes))
