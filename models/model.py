@@ -125,18 +125,14 @@ class Model:
         timestep = placeholder("timestep", (1, 1, 1, 1))
         guidance = placeholder("guidance", (1, 1, 1, shape.guidance), step_invariant=True) if shape.guidance else None
         vector_width = self.architecture.text[-1].width + SIZE_NUMBERS * SIZE_WIDTH
+        addons: list[Control | IpAdapter] = [*controls, adapter] if adapter else [*controls]
         prompts = Prompts(
             placeholder("context", (len(names), 1, tokens, shape.context), step_invariant=True),
             placeholder("key_counts", (len(names), 1, 1, 1), step_invariant=True),
             placeholder("vector", (len(names), 1, 1, vector_width), step_invariant=True)
             if self.family.text[-1].pooled
             else None,
-            {
-                name: extra
-                for each in (*controls, adapter)
-                if each
-                for name, extra in each.row_inputs(len(names)).items()
-            },
+            {name: extra for addon in addons for name, extra in addon.row_inputs(len(names)).items()},
         )
         residuals = [control.bound(latent, timestep, circular) for control in controls]
         with self.weights.all_of("unet.") as fetch:

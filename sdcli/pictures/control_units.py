@@ -22,7 +22,7 @@ _OURS = {folded(label): value for value, label in _LABELS.items()}
 _ADAPTER_MODULE = "ip-adapter-auto"
 _UNIT = re.compile(r"controlnet\d{0,2}")
 _MODEL = re.compile(r"(?P<name>.*?)(?: ?\[(?P<hash>[0-9a-f]*)\])?", re.DOTALL)
-_THRESHOLDS = {"thresholda": 100, "thresholdb": 200}
+_THRESHOLDS = {"Threshold A": "100", "Threshold B": "200"}
 
 
 def written(settings: Mapping[str, Any], sources: Sequence[Source]) -> Iterator[tuple[str, str]]:
@@ -33,7 +33,7 @@ def written(settings: Mapping[str, Any], sources: Sequence[Source]) -> Iterator[
         for field, key in _KEYS.items():
             values = settings.get(f"control_{field}") or [ControlUnit._field_defaults[field]]
             unit[key] = _LABELS.get(value := values[index % len(values)], value)
-        thresholds = {"Threshold A": 100, "Threshold B": 200} if unit["Module"] == "canny" else {}
+        thresholds = _THRESHOLDS if unit["Module"] == "canny" else {}
         units.append({key: value for key, value in unit.items() if value != "auto"} | thresholds)
     for source in (each for each in sources if each.role == "ip_adapter"):
         units.append(_unit(_ADAPTER_MODULE, source) | {"Weight": settings["ip_adapter_strength"]})
@@ -67,10 +67,9 @@ def take(pairs: dict[str, str]) -> tuple[dict[str, Any], list[Source], list[str]
                 value = SETTINGS[name].check(default)
                 unhonoured.append(f"ControlNet {_KEYS[field]}: {str(text)[:60]}")
             settings[name] = value if is_adapter else settings.get(name, ()) + value
-        if unit.get("module") == "canny" and any(
-            unit.get(k, "").removesuffix(".0") not in ("", str(v)) for k, v in _THRESHOLDS.items()
-        ):
-            unhonoured.append("ControlNet thresholds other than 100 and 200")
+        for label, ours in _THRESHOLDS.items() if unit.get("module") == "canny" else ():
+            if (theirs := unit.get(folded(label), ours)).removesuffix(".0") != ours:
+                unhonoured.append(f"ControlNet {label}: {theirs[:60]}")
     return settings, sources, unhonoured
 
 

@@ -109,7 +109,7 @@ def _file_stem(value: object) -> object:
 
 def _text(value: object, format: str) -> str:
     if isinstance(value, list | tuple):
-        value = "_".join(map(str, value))
+        value = "_".join(_text(each, "") for each in value)
     text = "" if value is None else str(value).removesuffix(".0" if isinstance(value, float) else "")
     text = "_".join("".join(each if _is_allowed(each) else " " for each in text[:1000]).split())
     return text[: int(format[1:])] if format.startswith(".") else text[:_VALUE_LENGTH].zfill(int(format or 0))

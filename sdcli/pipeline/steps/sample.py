@@ -86,13 +86,9 @@ class Sample(JointStep):
         return Stage(graph, of.request.conv_method, leaner, spare_bytes, of.request.precision, _PER_PICTURE)
 
     def runs(self, stage: str) -> int:
-        calls, steps = (
-            TRAITS[self.of.sampler].calls,
-            zip(self.of.schedule().sigmas[1:], self.of.units_by_step, strict=True),
-        )
-        return len(self._runs[0]) * sum(
-            calls if target else 1 for target, on in steps if self._stage_names[on] == stage
-        )
+        steps = zip(self.of.schedule().sigmas[1:], self.of.units_by_step, strict=True)
+        targets = [target for target, units in steps if self._stage_names[units] == stage]
+        return len(self._runs[0]) * sum(TRAITS[self.of.sampler].calls if target else 1 for target in targets)
 
     @cached_property
     def _tokens(self) -> int:
