@@ -4,7 +4,7 @@ from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan import fuse, stage
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.nodes import Product
-from sdcli.kernels.graph import Graph, concat, leaky_relu, placeholder, upsample
+from sdcli.kernels.graph import Graph, concat, leaky_relu, placeholder, scale, upsample
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
 
 FUSIONS = fuse.fusions_for("auto")
@@ -12,7 +12,9 @@ FUSIONS = fuse.fusions_for("auto")
 
 @pytest.mark.parametrize("count", range(len(FUSIONS) + 1), ids=["none", *(p.__name__ for p in FUSIONS)])
 def test_each_pass_does_something_and_keeps_the_result(cuda, count, monkeypatch):
-    graph = Blocks().unet()
+    blocks, factor = Blocks(), placeholder("factor", (1, 1, 1, 1), step_invariant=True)
+    scaled = scale(blocks.linear(placeholder("hint", (1, 1, 8, 16)), 16), factor)  # as a ControlNet's outputs are
+    graph = Graph({**blocks.unet().outputs, "scaled": scaled})
     monkeypatch.setattr(fuse, "STACKED_ELEMENTS", 0)
     monkeypatch.setattr(stage, "fusions_for", lambda method: FUSIONS[:count])
     plan = JobPlan({"test": stage.FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest}, {"test": 0})
