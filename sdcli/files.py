@@ -87,6 +87,12 @@ def atomic_write(path: Path, *, overwrite: bool = False, writer: str = "sdcli") 
                 raise NameTaken(path) from None
 
 
+def write_file(path: Path, data: bytes, *, overwrite: bool = False, writer: str = "sdcli") -> Path:
+    with atomic_write(path, overwrite=overwrite, writer=writer) as file:
+        file.write(data)
+    return path
+
+
 def _rename_if_free(partial: Path, path: Path) -> None:
     try:
         os.link(partial, path)  # unlike a rename, this fails if the name is taken

@@ -10,7 +10,7 @@ from typing import Any
 from sdcli.batch.jobs import Job
 from sdcli.batch.tasks import JobKeys, Task, digest
 from sdcli.errors import FileError
-from sdcli.files import atomic_write, failing_as
+from sdcli.files import atomic_write, failing_as, write_file
 from sdcli.settings.sampling import RANDOM_SEEDS
 
 Entry = dict[str, Any]
@@ -98,8 +98,7 @@ class Manifest:
             raise FileError(f"{self._path} is not a manifest that sdcli wrote. Move it, or choose another folder.")
         if damaged := len(values) - len(entries):
             copy = self._path.with_name(f"manifest-damaged-{digest(data)[:8]}.jsonl")
-            with atomic_write(copy, overwrite=True, writer=WRITER) as file:
-                file.write(data)
+            write_file(copy, data, overwrite=True, writer=WRITER)
             notify(f"{damaged} of {len(values)} lines in {self._path} are damaged, and are skipped. {copy} is a copy.")
         return entries
 

@@ -12,7 +12,7 @@ from sdcli.commands.options import ClientOptions, Given, Preset, offer, panel, s
 from sdcli.commands.pipes import PIPE, read_piped_picture, reserve_output, write_piped
 from sdcli.commands.saved import Saved
 from sdcli.errors import FileError, RequestError
-from sdcli.files import atomic_write, check_writable, failing_as
+from sdcli.files import check_writable, failing_as, write_file
 from sdcli.request import checked
 from sdcli.settings.declare import InputPicture, settings_of
 from sdcli.settings.load import DeviceSettings, LoadSettings
@@ -84,8 +84,7 @@ def upscale(
         if target is None:
             write_piped(data)
         else:
-            with atomic_write(target, overwrite=settings.overwrite) as file:
-                file.write(data)
+            write_file(target, data, overwrite=settings.overwrite)
         images.append({"path": str(target or PIPE), "seed": None})
         written(target or PIPE)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from sdcli.errors import FileError, RequestError
-from sdcli.files import NameTaken, atomic_write, check_writable, failing_as
+from sdcli.files import NameTaken, check_writable, failing_as, write_file
 from sdcli.request import Request
 
 
@@ -37,16 +37,12 @@ class Destination:
 
     def write(self, data: bytes) -> Path:
         if not self._numbered:
-            with atomic_write(self._path, overwrite=self._overwrite) as file:
-                file.write(data)
-            return self._path
+            return write_file(self._path, data, overwrite=self._overwrite)
         self._number = self._number or self._highest_number()
         while True:  # another run may take a number first
             self._number += 1
             with suppress(NameTaken):
-                with atomic_write(self._numbered_path()) as file:
-                    file.write(data)
-                return self._numbered_path()
+                return write_file(self._numbered_path(), data)
 
     def _numbered_path(self) -> Path:
         return self._path.with_stem(f"{self._path.stem}-{self._number:05}")
@@ -80,9 +76,7 @@ class NamedFiles:
         while True:  # another run may take a name first
             path = self._folder / self._names.take(stem, self.extension, self._is_taken)
             with suppress(NameTaken):
-                with atomic_write(path, overwrite=self._overwrite) as file:
-                    file.write(data)
-                return path
+                return write_file(path, data, overwrite=self._overwrite)
 
     def _is_taken(self, name: str) -> bool:
         return (os.path.isdir if self._overwrite else os.path.lexists)(self._folder / name)

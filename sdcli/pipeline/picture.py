@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
-from sdcli.files import atomic_write, name_as_text
+from sdcli.files import name_as_text, write_file
 from sdcli.pictures import formats
 from sdcli.pictures.record import Record, Source
 from sdcli.request import Request
@@ -58,6 +58,4 @@ class Picture:
         return formats.encode(self.image, extension, self.record() if metadata else None)
 
     def save(self, path: str | os.PathLike[str], *, metadata: bool = True, overwrite: bool = False) -> None:
-        data = self.encode(Path(path).suffix, metadata=metadata)
-        with atomic_write(Path(path), overwrite=overwrite) as file:
-            file.write(data)
+        write_file(Path(path), self.encode(Path(path).suffix, metadata=metadata), overwrite=overwrite)

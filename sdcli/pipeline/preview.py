@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from sdcli.errors import FileError, RequestError
-from sdcli.files import NameTaken, atomic_write, check_writable
+from sdcli.files import NameTaken, check_writable, write_file
 from sdcli.kernels.weights import Floats
 from sdcli.pictures.reading import opened
 from sdcli.pipeline.events import Event, ProgressEvent
@@ -82,8 +82,7 @@ class PreviewFile:
     def _write(self, estimate: Callable[[], Floats]) -> None:
         data = self._encode(project(estimate(), self._family))
         try:
-            with atomic_write(self._path, overwrite=True) as file:
-                file.write(data)
+            write_file(self._path, data, overwrite=True)
         except FileError as error:  # as on Windows while a viewer has it open. The pictures matter more
             if not self._has_failed:
                 self._notify(f"A preview was skipped. {error}")

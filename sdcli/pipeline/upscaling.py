@@ -9,7 +9,7 @@ from typing import Any, Self
 from PIL import Image
 
 from sdcli.errors import NumericError, RequestError
-from sdcli.files import atomic_write, name_as_text
+from sdcli.files import name_as_text, write_file
 from sdcli.kernels.backend import Progress
 from sdcli.models.upscaler import Upscaler
 from sdcli.pictures import formats
@@ -45,9 +45,7 @@ class Upscaled:
         )
 
     def save(self, path: str | os.PathLike[str], *, metadata: bool = True, overwrite: bool = False) -> None:
-        data = self.encode(Path(path).suffix, metadata=metadata)
-        with atomic_write(Path(path), overwrite=overwrite) as file:
-            file.write(data)
+        write_file(Path(path), self.encode(Path(path).suffix, metadata=metadata), overwrite=overwrite)
 
 
 class UpscaleEngine:
