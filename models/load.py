@@ -34,7 +34,7 @@ def load_model(
     probe_on: Callable[[], Backend] = open_cpu,
 ) -> Model:
     """`vae` and `diffusion_model` replace those parts. `probe_on` is used only for an SD 2 file with no marker."""
-    format = quantize.writable_format(weight_type) if weight_type else None
+    format = weight_type.upper() if weight_type else None
     replaced = {"unet": diffusion_model, "vae": vae}
     parts = {network: open_source(other, [network]) for network, other in replaced.items() if other}
     whole = open_source(source, [network for network in NETWORKS if network not in parts])

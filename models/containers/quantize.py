@@ -7,18 +7,10 @@ import numpy as np
 
 from sdcli.kernels import formats
 from sdcli.kernels.weights import Bytes, Converted, Floats, Stored
-from sdcli.models.containers.types import WRITABLE
 from sdcli.models.errors import ModelError
 
 _CHUNK = 1 << 18  # elements: whole blocks of any type, and few enough to stay in cache
 _CONDITIONING = ("time_embed", "add_embedding", ".embeddings.", "text_projection")
-
-
-def writable_format(weight_type: str) -> str:
-    if weight_type.lower() in WRITABLE:
-        return weight_type.upper()
-    fault = "can be read but not written" if weight_type.upper() in formats.BLOCKS else "is not a known type"
-    raise ModelError(f"{weight_type} {fault}: choose from {', '.join(WRITABLE)}")
 
 
 def is_worth_quantizing(tensor: Stored) -> bool:

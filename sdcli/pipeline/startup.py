@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sdcli.errors import RequestError
 from sdcli.library.library import Library
 from sdcli.library.listing import check_folder
+from sdcli.models.containers.types import WRITABLE
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import log_notice
 from sdcli.settings.load import DeviceSettings, LoadSettings
@@ -18,13 +19,12 @@ if TYPE_CHECKING:
 
 
 def weight_format(type: str) -> str:
-    from sdcli.models.containers.quantize import writable_format
-    from sdcli.models.errors import ModelError
+    from sdcli.kernels.formats import BLOCKS
 
-    try:
-        return writable_format(type)
-    except ModelError as error:
-        raise RequestError(f"--type {error}") from None
+    if type.lower() not in WRITABLE:
+        fault = "can be read but not written" if type.upper() in BLOCKS else "is not a known type"
+        raise RequestError(f"--type {type} {fault}: choose from {', '.join(WRITABLE)}")
+    return type.upper()
 
 
 def load(
