@@ -15,18 +15,18 @@ from sdcli.settings.declare import Setting, Webui
 
 _FIRST = ("Steps", "Sampler", "Schedule type", "CFG scale", "Seed", "Size")  # where readers expect them
 
-Holders = list[tuple[Setting, Webui]]  # of one value: a setting, or a width and a height
-_BY_KEY: dict[str, dict[str | None, Holders]] = {}  # by folded key, then by the setting that they need
+Fields = list[tuple[Setting, Webui]]  # what one key's value holds: a setting, or a width and a height
+_BY_KEY: dict[str, dict[str | None, Fields]] = {}  # by folded key, then by the setting that they need
 for _setting in SETTINGS.values():
     if _webui := _setting.webui:
         _BY_KEY.setdefault(folded(_webui.key), {}).setdefault(_setting.needs, []).append((_setting, _webui))
 _KNOWN = {*_BY_KEY, *dialects.ALIASES, "model", "modelhash", "width", "height"}
 
 
-def _holders(key: str, settings: Mapping[str, Any]) -> Holders:
-    """Of settings that share a key, the first whose switch is on has it, and otherwise the last."""
-    rivals = _BY_KEY[key]
-    return next((holders for needs, holders in rivals.items() if settings.get(needs or "")), [*rivals.values()][-1])
+def _fields_for(key: str, settings: Mapping[str, Any]) -> Fields:
+    """Settings may share a key, such as "Denoising strength". It means the first whose need is met, or else the last."""
+    by_need = _BY_KEY[key]
+    return next((fields for needs, fields in by_need.items() if settings.get(needs or "")), [*by_need.values()][-1])
 
 
 def write(record: Record) -> str:
@@ -34,7 +34,7 @@ def write(record: Record) -> str:
 
 
 def _pairs(record: Record) -> Iterator[tuple[str, object]]:
-    values = dict(_written(_holders(key, record.settings), record.settings) for key in _BY_KEY)
+    values = dict(_written(_fields_for(key, record.settings), record.settings) for key in _BY_KEY)
     if record.settings.get("sampler") == "ddim":
         values["Eta DDIM"] = values.pop("Eta")
     for key in _FIRST:
@@ -53,8 +53,8 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     yield "Version", f"sdcli {__version__}"
 
 
-def _written(holders: Holders, settings: Mapping[str, Any]) -> tuple[str, object]:
-    (value, *height), webui = (settings.get(setting.name) for setting, _ in holders), holders[0][1]
+def _written(fields: Fields, settings: Mapping[str, Any]) -> tuple[str, object]:
+    (value, *height), webui = (settings.get(setting.name) for setting, _ in fields), fields[0][1]
     if height:
         return webui.key, f"{value or 0}x{height[0] or 0}" if value or height[0] else None
     if value == webui.implied or any(settings.get(name) for name in webui.unless):
@@ -84,7 +84,7 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     settings: dict[str, Any] = {"prompt": parts.prompt, "negative_prompt": parts.negative_prompt} | controls
     for key in sorted(pairs, key=lambda key: len(_BY_KEY.get(key, ())) > 1):  # shared keys wait for the switches
         try:
-            settings |= _parsed(_holders(key, settings), pairs[key], settings)
+            settings |= _parsed(_fields_for(key, settings), pairs[key], settings)
         except (KeyError, ValueError, RequestError):
             unhonoured.append(f"{spellings.get(key, key)[:60]}: {pairs[key][:60]}")
     if origin == "webui":
@@ -99,9 +99,9 @@ def read(text: str) -> tuple[Record, list[str]] | None:
     return Record(settings, sources, {}, False if is_uniform else None, origin), unhonoured
 
 
-def _parsed(holders: Holders, text: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _parsed(fields: Fields, text: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     parsed = {}
-    for (setting, webui), part in zip(holders, re.split("[xX×]", text) if holders[1:] else [text], strict=True):
+    for (setting, webui), part in zip(fields, re.split("[xX×]", text) if fields[1:] else [text], strict=True):
         words = webui.labels or ({"True": True, "False": False} if setting.kind is bool else {})
         labels = {folded(label): value for label, value in words.items()}
         if setting.names and folded(part) not in labels:

@@ -52,7 +52,7 @@ def opened(source: InputPicture | io.BytesIO, *, side: int = MAX_SIDE) -> Iterat
 
 class Input(NamedTuple):
     image: Image.Image  # upright, in RGB, or in RGBA if it has transparent parts
-    size: tuple[int, int]  # the file's, which a draft falls short of
+    size: tuple[int, int]  # the file's, which is larger if a JPEG was decoded at a fraction of it
     profile: bytes | None  # of its RGB colours
 
 
@@ -98,7 +98,7 @@ def upright(image: Image.Image) -> Image.Image:
     image.info = {key: value for key, value in image.info.items() if key not in ("exif", "Raw profile type exif")}
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        image = _in_bytes(image)
+        image = _to_8_bits(image)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
@@ -111,7 +111,7 @@ def upright(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _in_bytes(grey: Image.Image) -> Image.Image:
+def _to_8_bits(grey: Image.Image) -> Image.Image:
     """Pillow would clip wide levels to 255. Floats and 32-bit integers state no white, so the brightest pixel tells."""
     import numpy as np  # `--server` does without it
 

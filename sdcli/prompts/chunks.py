@@ -20,8 +20,9 @@ from sdcli.models.tokenizer import CHUNK_TOKENS, COMMA, tokenize
 from sdcli.prompts.syntax import Prompt, parse
 
 MAX_CHUNKS = 64
-_SURELY_FITS = MAX_CHUNKS * CHUNK_TOKENS // 2  # bytes. A token has at least one, and chunks are over half full
-_COMMA_REACH = 20
+# No shorter prompt passes MAX_CHUNKS: a token takes at least a byte, and chunks are over half full.
+_SAFE_BYTES = MAX_CHUNKS * CHUNK_TOKENS // 2
+_COMMA_BACKTRACK = 20  # a cut moves back to a comma among a full chunk's last so many tokens
 _KEPT_EMBEDDINGS = 256
 _EXPLICIT_EMBEDDING = re.compile(r"\bembedding:([^\s,]*[^\s,.])")  # ComfyUI's spelling
 
@@ -58,7 +59,7 @@ def pack(sections: Sequence[Iterable[Sequence[Weighted]]]) -> list[Chunk]:
 
 
 def _take_last_phrase(chunk: Chunk) -> Chunk:
-    for end in range(len(chunk), len(chunk) - _COMMA_REACH, -1):
+    for end in range(len(chunk), len(chunk) - _COMMA_BACKTRACK, -1):
         if chunk[end - 1].token == COMMA:
             phrase, chunk[end:] = chunk[end:], []
             return phrase
@@ -104,7 +105,7 @@ class PromptReader:
     def embeddings_in(self, text: str) -> list[WeightsFile]:
         """As `read` finds them, with its errors, but quickly for a prompt that is short and plainly has none."""
         self._refresh_names()
-        needs_reading = "embedding:" in text or len(text.encode()) + text.count("BREAK") * CHUNK_TOKENS > _SURELY_FITS
+        needs_reading = "embedding:" in text or len(text.encode()) + text.count("BREAK") * CHUNK_TOKENS > _SAFE_BYTES
         if self._names and not needs_reading:
             runs = (run for section in parse(text).sections for run in section)
             needs_reading = any(not self._names.keys().isdisjoint(tokenize(run.text)) for run in runs)

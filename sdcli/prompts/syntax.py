@@ -57,7 +57,7 @@ def parse(text: str) -> Prompt:
 
 
 def weighted_parts(prompt: str) -> list[Run]:
-    """What AND joins, without LoRA tags. webui also reads a weight off a lone part, which would spoil "at 12:30"."""
+    """The parts that AND joins, without LoRA tags. Unlike in webui, a lone part has no weight: "at 12:30" is text."""
     texts = _AND.split(_TAG.sub("", prompt))
     if len(texts) > MAX_PARTS:
         raise RequestError(f"AND joins {len(texts)} prompts here, and the limit is {MAX_PARTS}.")

@@ -18,18 +18,18 @@ MAX_GROWTH = 20_000  # characters, as for a typed prompt
 _MAX_FILE_MIB = 64
 
 
-class _Extent(NamedTuple):
-    """The most that a template can come to."""
+class _Bounds(NamedTuple):
+    """The worst case of a template over all seeds: its size, its nesting and the files that it reads."""
 
     size: int = 0  # its characters, and one for each wildcard, so that empty ones cannot multiply without end
     depth: int = 0
     files: frozenset[Path] = frozenset()
 
 
-def _joined(extents: Sequence[_Extent], count: int) -> _Extent:
-    size = sum(sorted((each.size for each in extents), reverse=True)[:count])
-    files = frozenset[Path]().union(*{each.files for each in extents})
-    return _Extent(size, max((each.depth for each in extents), default=0), files)
+def _joined(bounds: Sequence[_Bounds], count: int) -> _Bounds:
+    size = sum(sorted((each.size for each in bounds), reverse=True)[:count])
+    files = frozenset[Path]().union(*{each.files for each in bounds})
+    return _Bounds(size, max((each.depth for each in bounds), default=0), files)
 
 
 class Wildcards:
@@ -38,14 +38,14 @@ class Wildcards:
     def __init__(self, folder: Path | None, notify: Callable[[str], None]) -> None:
         self._folder, self._notify = folder, notify
         self._lines: dict[str, list[Template]] = {}
-        self._extents: dict[str, _Extent] = {}
+        self._file_bounds: dict[str, _Bounds] = {}
 
     def files(self, text: str) -> list[Path]:
-        """All that any seed can read. Raises if any seed would fail."""
-        return sorted(self._extent(parse_template(text), (), 0).files)
+        """The files that any seed can read. Raises if any seed would fail."""
+        return sorted(self._bounds(parse_template(text), (), 0).files)
 
     def choose(self, text: str, seed: int) -> str:
-        self._extent(template := parse_template(text), (), 0)
+        self._bounds(template := parse_template(text), (), 0)
         return self._chosen(template, Random(seed))
 
     def _chosen(self, template: Template, random: Random) -> str:
@@ -65,40 +65,40 @@ class Wildcards:
                     words.append(item)
         return "".join(words)
 
-    def _extent(self, template: Template, within: tuple[str, ...], depth: int) -> _Extent:
+    def _bounds(self, template: Template, within: tuple[str, ...], depth: int) -> _Bounds:
         check_depth(depth)
-        extents = []
+        bounds = []
         for item in template:
             match item:
                 case Named(name):
-                    inner, gaps = self._extent_of_file(name, within, depth + 1), 0
+                    inner, gaps = self._bounds_of_file(name, within, depth + 1), 0
                 case Choice(options, most=most, separator=separator):
-                    inner = _joined([self._extent(option, within, depth + 1) for option in options], most)
+                    inner = _joined([self._bounds(option, within, depth + 1) for option in options], most)
                     gaps = len(separator) * max(most - 1, 0)
                 case str():
-                    extents.append(_Extent(len(item)))
+                    bounds.append(_Bounds(len(item)))
                     continue
-            extents.append(_Extent(inner.size + gaps + 1, inner.depth + 1, inner.files))
-        whole = _joined(extents, len(extents)) if len(extents) != 1 else extents[0]
+            bounds.append(_Bounds(inner.size + gaps + 1, inner.depth + 1, inner.files))
+        whole = _joined(bounds, len(bounds)) if len(bounds) != 1 else bounds[0]
         check_depth(depth + whole.depth)
         if whole.size > MAX_GROWTH:
             subject = f"The wildcard __{within[-1]}__" if within else "With its wildcards, the prompt"
             raise RequestError(f"{subject} can come to more than {MAX_GROWTH:,} characters.")
         return whole
 
-    def _extent_of_file(self, name: str, within: tuple[str, ...], depth: int) -> _Extent:
+    def _bounds_of_file(self, name: str, within: tuple[str, ...], depth: int) -> _Bounds:
         if name in within:
             loop = " -> ".join(f"__{each}__" for each in (*within[within.index(name) :], name))
             raise RequestError(f"The wildcard __{name}__ refers to itself: {loop}.")
-        if name not in self._extents:
+        if name not in self._file_bounds:
             paths = self._paths(name)
             lines = [parse_template(line) for line in sorted({line for path in paths for line in _read_lines(path)})]
             if not lines:
                 self._notify(f"__{name[:80]}__ is read as text. {self._why_empty(name, paths)}")
-            own = _Extent(0 if lines else len(name) + 3, 0, frozenset(paths))
-            extents = [own, *(self._extent(line, (*within, name), depth) for line in lines)]
-            self._lines[name], self._extents[name] = lines, _joined(extents, 1)
-        return self._extents[name]
+            own = _Bounds(0 if lines else len(name) + 3, 0, frozenset(paths))
+            bounds = [own, *(self._bounds(line, (*within, name), depth) for line in lines)]
+            self._lines[name], self._file_bounds[name] = lines, _joined(bounds, 1)
+        return self._file_bounds[name]
 
     def _why_empty(self, name: str, paths: Sequence[Path]) -> str:
         if self._folder is None:
@@ -108,7 +108,7 @@ class Wildcards:
         return f"There is no such .txt file under {self._folder}.{suggestion(name, self._listing)}"
 
     def _paths(self, name: str) -> list[Path]:
-        """By their path from the folder, or else from any folder below it. A * stands for any characters."""
+        """The files of that name, relative to the folder or else to any below it. A * stands for any characters."""
         if self._folder is None:
             return []
         wanted, top = folded(name), os.path.realpath(self._folder)
