@@ -12,7 +12,9 @@ from sdcli.commands.earlier import Earlier
 from sdcli.commands.options import ClientOptions, Given, LoadOptions, Preset, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped
 from sdcli.commands.saved import Saved
+from sdcli.commands.workplace import Here, workplace
 from sdcli.errors import RequestError
+from sdcli.pipeline.device import warm_up
 from sdcli.pipeline.events import Event, Listener, ProgressEvent
 from sdcli.request import Request
 from sdcli.settings.load import LoadSettings
@@ -74,16 +76,14 @@ def _generate(
     explore = ExploreSettings(**saved.of(ExploreSettings) | exploring)
     if "prompt" not in saved.of(Request) | options and source is None:
         raise RequestError("Give a prompt with -p, or a picture's settings with --from.")
-    from sdcli.pipeline.device import warm_up
-
-    warm_up(loading.get("device", "auto"))
+    place = workplace(client, saved, options | loading)
+    defaults, usual = place.defaults(saved.of(Request)), place.defaults(saved.of(LoadSettings))
+    if isinstance(place, Here):  # before the slow imports
+        warm_up((usual | loading).get("device", "auto"))
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
     from sdcli.commands.sweep import sweep
-    from sdcli.commands.workplace import workplace
 
-    place = workplace(client, saved, options | loading)
-    defaults, usual = place.defaults(saved.of(Request)), place.defaults(saved.of(LoadSettings))
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options, defaults | ({"batch_count": 1} if explore.sweep else {}))
     earlier, loading = earlier.with_files(place.recall, options, loading, usual)

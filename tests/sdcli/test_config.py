@@ -91,3 +91,13 @@ def test_a_missing_preset_or_file(cli, config, monkeypatch):
     assert "Did you mean fast?" in cli("config", "--preset", "fats").err
     monkeypatch.setenv("SDCLI_CONFIG", "missing.toml")
     assert "missing.toml" in cli("config").err
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed", "started"), [("cpu", [], []), ("cuda:3", [], [3]), ("cuda:3", ["--device", "cpu"], [])]
+)
+def test_only_the_chosen_gpu_is_started_early(cli, config, monkeypatch, saved, typed, started):
+    monkeypatch.setattr("sdcli.kernels.devices.warm_up", (indices := []).append)
+    config(f'{BASE}device = "{saved}"')
+    assert cli("txt2img", "-p", "a fox", "-o", "fox.gif", *typed).status == 2
+    assert indices == started
