@@ -3,15 +3,19 @@
 import gc
 import os
 import weakref
+from dataclasses import replace
 
 import pytest
 
+from sdcli.kernels import graph as ops
 from sdcli.kernels import host
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.card import GIB, MIB
 from sdcli.kernels.cuda.runtime.executor import MARGIN, CudaBackend
 from sdcli.kernels.errors import MemoryShortage, PinningFailed
-from tests.kernels.plan.blocks import assert_equals_unfused, chain, inputs_of, results
+from sdcli.kernels.weights import Stored, Weight
+from sdcli.models.containers.quantize import with_format
+from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, chain, inputs_of, results
 
 
 def run(backend, graph):
@@ -136,3 +140,21 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(own, files, tmp_p
     monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     assert host.available_bytes() == 4000
+
+
+def test_networks_that_take_turns_are_quantized_on_the_card_each_time(emulator):
+    def network(seed, stored_as):
+        blocks, x = Blocks(seed), ops.placeholder("x", (1, 1, 4, 128))
+        for _ in range(8):
+            x = ops.linear(x, Weight(stored_as(with_format(blocks.matrix(128, 128).stored, "Q8_0"))))
+        return Stage(ops.Graph({"out": x}))
+
+    def outputs(stored_as):
+        stages = {"first": network(0, stored_as), "second": network(1, stored_as)}
+        backend = CudaBackend(device := emulator("sm_90"), CudaBackend(device).plan(stages).memory.peak - 2**17)
+        plan = backend.plan(stages)
+        assert plan.swaps_weights
+        return [results(backend, plan, inputs_of(stages[name].graph), name)["out"].tobytes() for name in [*stages] * 2]
+
+    on_the_card = outputs(lambda stored: replace(stored, read=None))
+    assert on_the_card == outputs(lambda stored: Stored(stored.name, stored.shape, stored.format, stored.read))
