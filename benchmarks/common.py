@@ -13,6 +13,11 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 
+# Saved defaults would change what is measured.
+os.environ["SDCLI_CONFIG"] = os.devnull
+for name in ("SDCLI_MODEL", "SDCLI_MODELS_DIR", "SDCLI_SERVER", "SDCLI_API_KEY"):
+    os.environ.pop(name, None)
+
 
 def sdcli(*arguments: object, checkout: Path = ROOT) -> Any:
     """The JSON that a command prints."""

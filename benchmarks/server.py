@@ -21,7 +21,7 @@ from itertools import product
 from pathlib import Path
 from random import Random
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from time import perf_counter, sleep
 from typing import Any
 
@@ -61,11 +61,18 @@ class Server:
 @contextmanager
 def serving(*options: object) -> Iterator[Server]:
     command = [sys.executable, "-m", "sdcli", "serve", "--port", "0", "--quiet", *map(str, options)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        TemporaryFile("w+") as log,
+        subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
         try:
             url = process.stdout.readline().strip() if process.stdout else ""
             assert url, "the server did not start"
             yield Server(process, url)
+        except BaseException:
+            log.seek(0)
+            print(log.read()[-3000:], file=sys.stderr)
+            raise
         finally:
             process.terminate()
     assert process.returncode == 0, f"SIGTERM ended the server with {process.returncode}"
@@ -187,7 +194,7 @@ def soak(folder: Path, asked: argparse.Namespace) -> None:
         sdcli("convert", "demo", "--type", type, "-o", folder / f"{type}.gguf", "--quiet")
     outcomes, host, card = Counter[str](), [], []
     with serving("-m", "demo", "--models-dir", folder) as server, ThreadPoolExecutor(CLIENTS) as clients:
-        test, start, part = Soak(server), perf_counter(), asked.requests // 10
+        test, start, part = Soak(server), perf_counter(), max(asked.requests // 20, 1)
         while outcomes.total() < asked.requests and perf_counter() - start < asked.seconds:
             outcomes.update(clients.map(test.run, range(outcomes.total(), outcomes.total() + part)))
             seconds = perf_counter() - start

@@ -199,12 +199,14 @@ class Earlier:
 def _is_implied(name: str, record: Record) -> bool:
     """Whether a picture that does not state this setting was made at its default."""
     setting = SETTINGS[name]
-    if setting.title == "Input" or not (setting.recorded or setting.names == "model"):
+    if setting.title == "Input" or not (setting.recorded or setting.names):
         return False
+    if setting.needs and setting.names != "picture":  # the command line may switch on what the picture lacks
+        return bool(record.settings.get(setting.needs))
     if record.origin.startswith("sdcli") or setting.names or name in {each.needs for each in SETTINGS.values()}:
         return True
     is_with_sampler = name in ("scheduler", "eta") and "sampler" in record.settings
-    return is_with_sampler or bool(setting.needs) or (setting.webui is not None and setting.webui.implied is not None)
+    return is_with_sampler or (setting.webui is not None and setting.webui.implied is not None)
 
 
 def _metadata(source: Path, label: str) -> "Metadata":

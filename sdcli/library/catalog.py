@@ -75,6 +75,8 @@ def _read(path: str) -> Facts:
     except ModelError as error:
         remark = str(error).replace(os.path.abspath(path), "").strip()
         return Facts("other" if "sdcli does not" in remark else "damaged", remark=remark)
+    except Exception as error:  # noqa: BLE001 - whatever one file holds, the others are listed
+        return Facts("damaged", remark=f"cannot be read: {type(error).__name__}")
 
 
 def _identify(path: str) -> Facts:

@@ -125,9 +125,10 @@ class Library:
                 place.listing.refresh(now=True)
             total, found = sum(len(place.listing.files()) for place in places), list[tuple[Listing, str, Facts]]()
             read = iter(range(1, total + 1))
-            for listing, catalog, _ in places:
+            for listing, catalog, only in places:
                 facts = catalog.facts(listing.files(), lambda: progress and progress("reading", next(read), total))
-                found += [(listing, *each) for each in zip(listing.files(), facts, strict=True)]
+                pairs = zip(listing.files(), facts, strict=True)
+                found += [(listing, path, each) for path, each in pairs if not only or each.kind in (only, "damaged")]
         entries = _named([each for each in found if kind in (None, each[2].kind)])
         return sorted(entries, key=lambda entry: (entry.kind, entry.name.casefold()))
 

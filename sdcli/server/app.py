@@ -1,6 +1,7 @@
 """The HTTP application, and the process that serves it."""
 
 import asyncio
+import gc
 import ipaddress
 import socket
 import sys
@@ -30,6 +31,7 @@ from sdcli.settings.load import LoadSettings
 from sdcli.settings.server import ListenSettings
 
 _MAX_CONNECTIONS = 512
+_OBJECTS_PER_COLLECTION = 2000  # fewer than in a command, since garbage here may hold a whole body
 _CLOSING_SECONDS = 5  # for clients that are slow to send or to read
 
 
@@ -115,6 +117,8 @@ def serve(
             host, port = listener.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             sys.setswitchinterval(0.001)  # the worker gives up the GIL at each launch, and must get it back soon
+            gc.freeze()  # so that a full collection is short
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             asyncio.run(_Server(config, worker, lambda: on_ready(url, resident)).serve([listener]))
         finally:
             worker.close()

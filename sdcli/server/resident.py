@@ -13,6 +13,7 @@ from sdcli.errors import RequestError, suggestion
 from sdcli.library.kinds import Kind, title_of
 from sdcli.library.library import Entry
 from sdcli.library.listing import folded, without_extension
+from sdcli.models.load import DEFAULT_MODEL
 from sdcli.pipeline.choices import with_seeds
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.engine import Engine
@@ -44,12 +45,13 @@ class Resident:
         self._open: OrderedDict[object, Any] = OrderedDict()
         self._described: dict[object, Described] = {}
         first = ModelSettings(**{name: getattr(settings, name) for name in _MODEL_SETTINGS})
-        if first.model is None and (models := self.library.entries("model")):
-            first = replace(first, model=models[0].path)
+        if first.model is None:
+            first = replace(first, model=next((each.path for each in self.library.entries("model")), DEFAULT_MODEL))
         self.first = first.located(self.library).with_models(
             lambda _, name: os.path.abspath(name) if os.path.exists(name) else name
         )
         self.first_described = self.describe(self.first)
+        self._first_names = {role: self._names_outside_library(role) for role in self.first.changed()}
 
     def engine(self, model: ModelSettings) -> Engine:
         """For the worker alone, like all that uses the device."""
@@ -127,7 +129,7 @@ class Resident:
         """The path for a client's name. It is never opened as a path, or sent to the hub."""
         name, kind = re.sub(r" \[[0-9a-f]{8,64}\]$", "", name), setting.holds  # as in webui's titles
         if setting.name in _MODEL_SETTINGS:
-            if folded(name) in map(folded, self._names_of_first(setting.name)):
+            if folded(name) in map(folded, self._first_names.get(setting.name, ())):
                 return str(getattr(self.first, setting.name))
         elif name.casefold() in setting.words or name in setting.built_in:
             return name
@@ -141,10 +143,10 @@ class Resident:
             f"the server's library, and no path, URL or hub id.{suggestion(name, (entry.name for entry in entries))}"
         )
 
-    def _names_of_first(self, role: str) -> list[str]:
-        """Of a file that the server started with, unless the library names it."""
+    def _names_outside_library(self, role: str) -> list[str]:
+        """Of a file that the server started with."""
         first, described = getattr(self.first, role), [self.first_described.name] * (role == "model")
-        if first is None or any(map(Path(first).is_relative_to, self.library.folders)):
+        if os.path.isabs(first) and any(entry.path == first for entry in self.library.entries()):
             return []
         name = os.path.basename(first) if os.path.isabs(first) else first  # or else demo, seeded:sd1 or a hub id
         return [name, without_extension(name), *described]
@@ -152,16 +154,16 @@ class Resident:
     def name_of_first(self, role: str) -> str:
         """By which a client can ask for it."""
         listed = (each.name for each in self.library.entries() if each.path == getattr(self.first, role))
-        return next(chain(self._names_of_first(role), listed), "")
+        return next(chain(self._first_names.get(role, ()), listed), "")
 
     def without_paths(self, text: str) -> str:
         """A message for a client, which learns nothing of this machine's folders."""
         named = (os.path.dirname(each) for each in self.first.named("model") if os.path.isabs(each))
-        folders = [*self.library.folders, self.library.wildcards, self._settings.wildcards_dir, *named, Path.home()]
+        folders = [*self.library.folders, self.library.wildcards, self._settings.wildcards_dir, *named]
         for folder in sorted({os.path.abspath(each) for each in folders if each}, key=len, reverse=True):
             if os.path.basename(folder):  # whole, since a folder's name may hold spaces
                 text = text.replace(folder, os.path.basename(folder))
-        return _FOLDERS.sub("", text)
+        return _FOLDERS.sub("", text.replace(os.path.join(Path.home(), ""), "~/"))
 
 
 def _identity(model: ModelSettings) -> object:

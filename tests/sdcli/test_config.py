@@ -43,6 +43,8 @@ def test_what_a_picture_was_made_without_stays_off(cli, config):
     first = made(cli, "-p", "a fox", "-o", "first.png")
     config(BASE + 'hires = true\nclip_skip = 2\nnegative_prompt = "owl"\nvae = "missing"\nupscale_model = "missing"')
     assert made(cli, "--from", "first.png") == first
+    config(BASE + 'hires_scale = 1.25\ncontrol_net = "demo"\ncontrol_image = "missing.png"')
+    assert made(cli, "--from", "first.png", "--hires")["hires_scale"] == 1.25
 
 
 def test_defaults_without_effect_are_no_error_and_switches_can_be_undone(cli, config):

@@ -80,9 +80,8 @@ def changed(service: Service, changes: Mapping[str, Any]) -> Options:
 
 def _own_vae(service: Service, model: ModelSettings) -> str | None:
     """As in webui, NAME.vae.pt goes with the model NAME."""
-    wanted = f"{without_extension(Path(model.model or '').name)}.vae"
-    entries = service.resident.entries("vae")
-    return next((each.path for each in entries if without_extension(Path(each.path).name) == wanted), None)
+    path = service.resident.library.search("vae", f"{without_extension(Path(model.model or '').name)}.vae")
+    return str(path) if path else None
 
 
 def _setting(key: str, value: Any) -> Any:
