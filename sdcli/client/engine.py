@@ -82,7 +82,8 @@ class RemoteEngine:
             raise ServerError("The server stopped before it had sent all pictures.")
 
     def _job(self, request: Request) -> dict[str, Any]:
-        return {"model": self._model, "settings": request.changed()}
+        changed = {name: value for name, value in request.changed().items() if SETTINGS[name].has_effect(vars(request))}
+        return {"model": self._model, "settings": changed}
 
 
 def read_png(text: str) -> tuple[Image.Image, bytes]:

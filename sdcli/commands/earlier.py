@@ -65,14 +65,9 @@ class Earlier:
         absent = settings_of(ModelSettings).keys() - roles if "model" in roles else set()
         usual = {name: value for name, value in saved.items() if name not in absent} | {**record.model_options}
         sources = [source for source in record.sources if source.role not in {**asked, **loading}]
-        prompts = {
-            name: text for name, text in record.settings.items() if name.endswith("prompt") and name not in asked
-        }
-        found = (
-            recall(sources, {name: text for name, text in prompts.items() if text}, usual | {**loading})
-            if sources
-            else {}
-        )
+        prompts = {name: record.settings.get(name) for name in ("prompt", "hires_prompt") if name not in asked}
+        prompts = {name: text for name, text in prompts.items() if text}
+        found = recall(sources, prompts, usual | {**loading}) if sources else {}
         settings = {**record.settings} | {name: found.pop(name) for name in [*found] if name in SETTINGS}
         return replace(self, record=replace(record, settings=settings)), usual | found | {**loading}
 

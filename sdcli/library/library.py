@@ -75,7 +75,7 @@ class Library:
             return path
         title, option = title_of(kind), _OPTIONS.get(kind, "--models-dir")
         if not (places := self._places(kind)):
-            raise FileError(f"The {title} {name[:200]!r} is called for. Give its folder with {option}.")
+            raise FileError(f"The prompt calls for the {title} {name[:200]!r}. Give its folder with {option}.")
         with self._lock:
             stems = {_stem(path) for place in places for path in place.listing.files()}
         remedy = suggestion(name.replace("\\", "/").rpartition("/")[2], stems) or f" Give its folder with {option}."
@@ -95,9 +95,9 @@ class Library:
 
     def locate(self, kind: Kind | None, source: str) -> str:
         """What an option takes, with a path in place of a name. A path, a seeded model and a hub id stay as they are."""
-        is_path = os.path.isabs(source) or source.startswith(".") or os.path.isfile(source)
-        is_path = is_path or (os.path.isdir(source) and is_diffusers_folder(os.listdir(source)))
-        if not self._mixed or is_path or source.startswith(("seeded:", "hf://")):
+        if not self._mixed or source.startswith((".", "seeded:", "hf://")) or os.path.isabs(source):
+            return source
+        if os.path.isfile(source) or is_diffusers_folder(next(os.walk(source), ("", [], []))[2]):
             return source
         if path := self.search(kind, source):
             return str(path)
@@ -152,21 +152,27 @@ class Library:
                     yield [(place, path) for place in places for path in place.listing.with_alias(name)]
             yield _of_kind(named, None, None)  # whoever opens it will say what it is
 
-        if not (found := next(filter(None, candidates()), None)):
-            return None
-        found = [*{os.path.realpath(path): (place, path) for place, path in reversed(found)}.values()][::-1]
-        found = [each for each in found if folded(each[0].listing.full_name(each[1])) == folded(name)] or found
-        # One LoRA or embedding often comes in two containers.
-        are_twins = len({folded(without_extension(path)) for _, path in found}) == 1
-        if len(found) > 1 and not (are_twins and (kind == "embedding" or found[0][0].kind)):
-            names = [place.listing.full_name(path) for place, path in found[:5]]
-            choices = " and ".join(map(without_extension, names) if found[0][0].kind else names)
-            title = title_of(kind)
-            raise FileError(f"The {title} {name[:200]!r} could be {choices}. Use one of these names.")
-        paths = [Path(path) for _, path in found]
-        return min(
-            paths, key=lambda path: (path.stem != name, (*EXTENSIONS, path.suffix.lower()).index(path.suffix.lower()))
+        found = next(filter(None, candidates()), None)
+        return _the_one(found, kind, name) if found else None
+
+
+def _the_one(found: list[tuple[_Place, str]], kind: Kind | None, name: str) -> Path:
+    """Links to one file count once, and a whole name beats those that end in it."""
+    distinct: dict[str, tuple[_Place, str]] = {}
+    for place, path in found:
+        distinct.setdefault(os.path.realpath(path), (place, path))
+    names = {path: place.listing.full_name(path) for place, path in distinct.values()}
+    names = {path: whole for path, whole in names.items() if folded(whole) == folded(name)} or names
+    is_own_folder = found[0][0].kind is not None
+    are_twins = len({folded(without_extension(path)) for path in names}) == 1  # one file in two containers
+    if len(names) > 1 and not (are_twins and (is_own_folder or kind == "embedding")):
+        choices = [without_extension(whole) if is_own_folder else whole for whole in names.values()][:5]
+        raise FileError(
+            f"The {title_of(kind)} {name[:200]!r} could be {' and '.join(choices)}. Use one of these names."
         )
+
+    places = {extension: place for place, extension in enumerate(EXTENSIONS)}
+    return min(map(Path, names), key=lambda path: (path.stem != name, places.get(path.suffix.lower(), 0)))
 
 
 def _places(kind: Kind, folder: Path | None) -> list[_Place]:
@@ -219,12 +225,10 @@ def _named(found: Sequence[tuple[Listing, str, Facts]]) -> Iterator[Entry]:
     """A file goes by its path below the usual folder for its kind, or by a longer name if that fits others too."""
     stems = [(facts.kind, folded(_stem(path))) for _, path, facts in found]
     namesakes, fits = Counter(stems), Counter[tuple[Kind, str]]()
-    found = [
-        *{
-            (stem, os.path.realpath(each[1]) if namesakes[stem] > 1 else ""): each
-            for stem, each in zip(stems, found, strict=True)
-        }.values()
+    reals = [
+        os.path.realpath(path) if namesakes[stem] > 1 else "" for stem, (_, path, _) in zip(stems, found, strict=True)
     ]
+    found = [*dict(zip(zip(stems, reals, strict=True), found, strict=True)).values()]  # links to one file count once
     for listing, path, facts in found:
         parts = folded(listing.full_name(path)).split("/")
         tails = ["/".join(parts[start:]) for start in range(len(parts))]

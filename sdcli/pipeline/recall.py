@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from sdcli.kernels.errors import Error
@@ -37,20 +36,16 @@ def recall(
         if source.role == "lora":
             for key, tag in [(key, tag) for key, text in prompts.items() for tag in lora_tags(text)]:
                 if _stem(tag.name) == _stem(source.name):
-                    tagged = _attempt(partial(library.search, "lora", tag.name))
+                    tagged = _attempt(library, "lora", tag.name)
                     if name := _find(library, "lora", source, tag.name, tagged, notify):
                         found[key] = with_lora_renamed(found.get(key, prompts[key]), tag.name, name)
         elif setting and setting.holds:
             name = str(usual.get(source.role) or "")
-            path = (
-                Path(name)
-                if os.path.exists(name)
-                else _attempt(partial(library.search, setting.holds, name))
-                if name
-                else None
-            )
+            path = Path(name) if os.path.exists(name) else _attempt(library, setting.holds, name)
             if path is None and name and _stem(name) == _stem(source.name):  # on the hub, or built in
                 found[source.role] = name
+            elif source.name in setting.built_in and not _attempt(library, setting.holds, source.name):
+                found[source.role] = source.name
             elif match := _find(library, setting.holds, source, name, path, notify):
                 found[source.role] = match
     return found
@@ -91,10 +86,10 @@ def _hash(path: str | Path, kind: Kind) -> str | None:
     return None
 
 
-def _attempt(search: Callable[[], Path | None]) -> Path | None:
+def _attempt(library: Library, kind: Kind, name: str) -> Path | None:
     """A name that fits two files is settled by the hash."""
     try:
-        return search()
+        return library.search(kind, name)
     except Error:
         return None
 

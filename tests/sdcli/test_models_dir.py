@@ -103,6 +103,12 @@ def test_from_finds_files_by_hash_and_then_by_name(cli, webui_folder):
     assert "this run coarse" in cli("txt2img", "--from", "a.png", "--models-dir", models).err
 
 
+def test_a_picture_of_demo_starts_no_search(cli, webui_folder):
+    assert cli("txt2img", *QUICK, "-p", "fox", "-o", "a.png").status == 0
+    again = cli("txt2img", "--from", "a.png", "--models-dir", webui_folder, "-o", "b.png")
+    assert same_pixels("a.png", "b.png") and "Looking" not in again.err
+
+
 def test_the_shell_completes_names(webui_folder):
     words = {"_SDCLI_COMPLETE": "complete_bash", "COMP_WORDS": "sdcli txt2img -m s", "COMP_CWORD": "3"}
     environment = os.environ | words | {"SDCLI_MODELS_DIR": str(webui_folder)}

@@ -73,9 +73,13 @@ def test_what_is_the_server_s_own(cli, remote, options, message):
 
 def test_one_config_file_serves_both_sides(cli, remote, webui_folder, monkeypatch):
     model = webui_folder / "models/Stable-diffusion/emoji.safetensors"
-    Path("config.toml").write_text(f"server = '{remote[1]}'\nmodel = '{model}'\ndevice = 'cpu'\nmodels_dir = '.'")
+    Path("config.toml").write_text(
+        f"server = '{remote[1]}'\nmodel = '{model}'\ndevice = 'cpu'\nmodels_dir = '.'\nhires_upscaler = 'unused'"
+    )
     monkeypatch.setenv("SDCLI_CONFIG", "config.toml")
-    assert cli("txt2img", "-p", "a fox", *SMALL).err.startswith("emoji: ")
+    for place in [], ["--server", ""]:
+        ran = cli("txt2img", "-p", "a fox", *SMALL, *place)
+        assert ran.status == 0 and ran.err.startswith("emoji: ")
 
 
 def test_no_server(cli):
