@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -98,12 +99,10 @@ def test_refused_whatever_the_seed(lists, text, message):
         Wildcards(folder(**lists), print).choose(text, 1)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's symbolic links")
 def test_a_link_out_of_the_folder_is_refused():
     Path("secret.txt").write_text("x")
-    try:
-        (folder() / "link.txt").symlink_to(Path("secret.txt").absolute())
-    except OSError:
-        pytest.skip("this user cannot make symbolic links")
+    (folder() / "link.txt").symlink_to(Path("secret.txt").absolute())
     with pytest.raises(RequestError, match="leads out"):
         Wildcards(Path("cards"), print).choose("__link__", 1)
 
