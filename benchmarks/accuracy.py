@@ -137,7 +137,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs sdcli")
     parser.add_argument("--pictures", type=Path, help="a folder to keep the pictures in")
     parser.add_argument("--checkpoint", type=Path, help="a .safetensors file to keep the seeded weights in")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.steps < 2:
+        parser.error("diffusers takes a single step from the least noise, and webui from the most: give 2 or more")
+    return arguments
 
 
 @torch.no_grad()
