@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -179,6 +180,8 @@ def test_show_draws_the_picture_and_leaves_standard_output_alone(cli, monkeypatc
     for name, value in {"COLORTERM": "truecolor", "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("NO_COLOR", raising=False)
+    modern = SimpleNamespace(vt=True, truecolor=True)  # on Windows, Rich asks the console and not the environment
+    monkeypatch.setattr("rich.console.get_windows_console_features", lambda: modern)
     run = cli(*DRAW, "--show", "--json")
     upper = [[*map(int, colour)] for colour in re.findall(r"48;2;(\d+);(\d+);(\d+)", run.err)]
     assert upper == pixels(run.json["images"][0]["path"])[::2].reshape(-1, 3).tolist()

@@ -50,4 +50,4 @@ def test_the_first_model_keeps_its_name_in_a_folder_of_loras():
     resident = Resident(settings, {}, print)
     assert [each.name for each in resident.entries("model")] == ["mine"]
     assert resident.model({"model": "mine"}) == resident.first
-    assert resident.without_paths(f"{resident.first.model} and /a/b/c.pt") == "my files/mine and c.pt"
+    assert resident.without_paths(f"{resident.first.model} and /a/b/c.pt") == f"{Path('my files/mine')} and c.pt"
