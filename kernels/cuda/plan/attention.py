@@ -73,7 +73,7 @@ def _warpgroups(card: Card, counts: Iterable[int], heads: int, queries: int) -> 
 def _strips(card: Card, heads: int, queries: int) -> int:
     """Two for each warp read the keys half as often, if there are blocks enough and they come out even."""
     single, double = (ceil_div(heads * ceil_div(queries, rows), card.multiprocessors) for rows in (64, 128))
-    return 2 if double > 1 and 2 * double < single * (1.1 if card.flop_per_clock < 2048 else 1.3) else 1
+    return 2 if double > 1 and 2 * double < single * (1.1 if card.flop_per_clock < 2048 else 1.4) else 1
 
 
 def _kernel(name: str, *parameters: int) -> Kernel:

@@ -65,7 +65,7 @@ def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
     if tile.is_winograd:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
         return suits and card.half_flop_per_clock > 0
-    spills = card.arch < 80 and tile.rows * tile.columns > 128 * 128  # Turing's loads take registers too
+    spills = not 80 <= card.arch < 100 and tile.rows * tile.columns > 128 * 128
     return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not spills)
 
 

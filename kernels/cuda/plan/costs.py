@@ -61,7 +61,7 @@ HOPPER = HopperCosts(
 )  # fmt: skip
 FULL_RATE = PortableCosts(
     multiplying=2.07, shared_row=1.01, loaded_row=2.9, exposed=0.238, stage=48.5, weight_row=1.16, step=25.8,
-    input_row=0.834, gathered_row=2.85, halo=1260, normalized_row=16.7, promoted=0.0743, winograd_row=5.51, tile=1070,
+    input_row=0.834, gathered_row=2.85, halo=1260, normalized_row=16.7, promoted=0.0743, winograd_row=8, tile=1070,
     output=0.108, residual=0.0566, gate=0.0373, start=114, joined_split=151, pass_byte=1.07,
 )  # fmt: skip
 # Fitted on the same card, held to a GeForce's rates and blocks by benchmarks/geforce.py.

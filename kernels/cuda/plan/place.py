@@ -28,8 +28,21 @@ def lifetimes(
 
 
 def place(spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
-    """Offsets, and the arena's size. The largest buffer goes first, and each into the lowest gap that holds it."""
-    blocks = sorted(spans, key=lambda block: (-block.nbytes, spans[block][0] - spans[block][1]))
+    """Offsets, and the arena's size. The largest buffers go first or, if that leaves gaps, the large and lasting."""
+    changes = np.zeros(2 + max((last for _, last in spans.values()), default=0))
+    for block, (first, last) in spans.items():
+        changes[first] += round_up(block.nbytes, ALIGNMENT)
+        changes[last + 1] -= round_up(block.nbytes, ALIGNMENT)
+    length = {block: last + 1 - first for block, (first, last) in spans.items()}
+    placed = _lowest_gaps(sorted(spans, key=lambda block: (-block.nbytes, -length[block])), spans)
+    if placed[1] <= 1.03 * changes.cumsum().max():
+        return placed
+    other = _lowest_gaps(sorted(spans, key=lambda block: -block.nbytes * length[block] ** 0.5), spans)
+    return min(placed, other, key=lambda found: found[1])
+
+
+def _lowest_gaps(blocks: Sequence[Block], spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
+    """Puts each block in turn into the lowest gap that holds it."""
     first, last = np.array([spans[block] for block in blocks]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(blocks)), np.int64)
     for i, block in enumerate(blocks):

@@ -36,36 +36,24 @@ struct PlainFragments {
     }
   }
 
-  // Columns `first` to `first + Columns`. `meanwhile` is called once the tensor cores have work.
+  // Columns `first` to `first + Columns`. `fetch` starts the next copies: the sooner, the better.
   template <int Columns, int Width, typename Act>
-  DEVICE void multiply(float (&sums)[Patches][Width], int first, u32 weights, Act meanwhile) const {
-    u32 b[4];
-    if constexpr (HalfSums) {
+  DEVICE void multiply(float (&sums)[Patches][Width], int first, u32 weights, Act fetch) const {
+    fetch();
 #pragma unroll
-      for (int column = 0; column < Columns; column += 16) {
-        u32 partial[Patches][4] = {};
-#pragma unroll
-        for (int slice = 0; slice < 4; ++slice) {
-          load_weights(b, weights, column, slice);
-#pragma unroll
-          for (int patch = 0; patch < Patches; ++patch) mma16(partial[patch], a[slice][patch], b);
-        }
-        if (column == 0) meanwhile();
-#pragma unroll
-        for (int i = 0; i < 4 * Patches; ++i)
-          promote(&sums[i / 4][(first + column) / 2 + i % 4 * 2], partial[i / 4][i % 4]);
-      }
-    } else {
+    for (int column = 0; column < Columns; column += 16) {
+      const int at = (first + column) / 2;
+      if (!HalfSums && column % 32 == 16) __syncwarp();  // or the compiler loads so far ahead that it spills
+      u32 b[4], partial[Patches][4] = {};
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
+        load_weights(b, weights, column, slice);
 #pragma unroll
-        for (int column = 0; column < Columns; column += 16) {
-          load_weights(b, weights, column, slice);
-#pragma unroll
-          for (int patch = 0; patch < Patches; ++patch) mma16(&sums[patch][(first + column) / 2], a[slice][patch], b);
-        }
-        if (slice == 0) meanwhile();
+        for (int patch = 0; patch < Patches; ++patch)
+          HalfSums ? mma16(partial[patch], a[slice][patch], b) : mma16(sums[patch] + at, a[slice][patch], b);
       }
+#pragma unroll
+      for (int i = 0; i < 4 * Patches && HalfSums; ++i) promote(sums[i / 4] + at + i % 4 * 2, partial[i / 4][i % 4]);
     }
   }
 };
@@ -104,7 +92,7 @@ struct WinogradFragments {
   }
 
   template <int Columns, int Width, typename Act>
-  DEVICE void multiply(float (&sums)[2][Width], int first, u32 weights, Act meanwhile) const {
+  DEVICE void multiply(float (&sums)[2][Width], int first, u32 weights, Act fetch) const {
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
       u32 m[4][4] = {};
@@ -123,7 +111,7 @@ struct WinogradFragments {
         mma16(m[kPlus], a[slice][kPlus], plus);
         if (!Upsamples) mma16(m[kMinus], a[slice][kMinus], minus);
       }
-      if (column == 0) meanwhile();
+      if (column == 0) fetch();  // any sooner, and registers would spill
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int row = i / 4, pair = i % 4;  // pairs alternate between the patches

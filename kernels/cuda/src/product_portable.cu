@@ -36,6 +36,7 @@ struct Block {
     const int width = kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
     const int height = kUpsamples ? 6 : kWinograd ? 10 : 7 * p.stride + p.window_height;
     halo = {corners[0], width, width * height, u32(65536 / width + 1)};
+    next_weights = weights_at(p, work, work.first_step - 1) + 8 * threadIdx.x;
   }
 
   DEVICE int window_steps() const { return p.window_chunks * p.taps.value; }
@@ -44,9 +45,10 @@ struct Block {
   DEVICE void fetch_weights(int index, int stage) {
     index += stage / Parts;
     const int column = stage % Parts * kPartColumns, step_size = 64 * p.columns;
-    if (column == 0) {
+    if (column == 0 && !kWinograd) next_weights += step_size;
+    if (column == 0 && kWinograd) {
       const int chunk = min(step_at(p, index).chunk, p.window_chunks);
-      const int skipped = kUpsamples ? work.phase * p.steps + 2 * chunk : kWinograd ? 6 * chunk : 0;
+      const int skipped = kUpsamples ? work.phase * p.steps + 2 * chunk : 6 * chunk;
       next_weights = weights_at(p, work, index + skipped) + 8 * threadIdx.x;
     }
     const half* from = next_weights + 64 * column;
@@ -170,13 +172,16 @@ struct Block {
 #pragma unroll
         for (float& sum : patch) sum = fmaf(sum, 0.f, sum);
     sums.add(p, terms, 0);
-    // Found again, by a way that the compiler cannot see through, or it keeps the output's places in registers
-    // throughout.
+    // The shuffle hides that this is `work`, or the compiler would hold the output's addresses through the loop.
     sums.end(p, work_at<kPatches, Columns>(p, shuffle_xor(p.first_item + blockIdx.x, 1)), ring.base, 0);
   }
 };
 
-template <int Rows, int Columns, Form F, bool HalfSums, int Parts, int Slots, int Resident>
+template <int Rows, int Columns, Form F,
+          bool HalfSums,  // two-level sums
+          int Parts,      // of the columns: each is a stage of the weights' ring
+          int Slots,      // in that ring; Turing has 1
+          int Resident>   // blocks on a multiprocessor
 __global__ void __launch_bounds__(128, Resident) product_portable(const __grid_constant__ Product p) {
   Block<Rows, Columns, F, HalfSums, Parts, Slots>(p).run();
 }
