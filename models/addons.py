@@ -63,7 +63,8 @@ def _opened(
             raise ModelError(f"{source} is not {kind}: choose from {', '.join(choices)}")
     else:
         is_demo = (kind, source) == (CONTROL_NET, "demo")
-        checkpoint = replace(open_checkpoint(str(DEMO_CONTROL_NET) if is_demo else source, ()), label=source)
+        checkpoint = open_checkpoint(str(DEMO_CONTROL_NET) if is_demo else source, ())
+        checkpoint = replace(checkpoint, label=source, name=source if is_demo else checkpoint.name)
         if (found := addon_kind(checkpoint.listed)) != kind:
             if found and found not in ADDON_OPTIONS:
                 raise UnsupportedModel(source, found)

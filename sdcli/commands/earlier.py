@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from sdcli.pictures.metadata import Metadata
 
 _MAX_BYTES = 256 << 20
+_NEEDED_PICTURE = PICTURE_OF | {"clip_vision": "ip_adapter_image"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Earlier:
         if unhonoured:
             notice(f"sdcli cannot honour these settings of {label}: {'; '.join(unhonoured[:40])}.")
         earlier = cls(record, label)
-        left_open = {name: value for name, value in saved.items() if not _is_implied(name, record)}
+        controls = _saved_controls(record, asked, saved)
+        left_open = {name: value for name, value in saved.items() if name in controls or not _is_implied(name, record)}
         settings = earlier._for_command({**left_open, **asked}) | earlier._prompts(asked)
         return cls(replace(record, settings=settings), label, not_overruled(left_open, settings))
 
@@ -64,12 +66,18 @@ class Earlier:
         record, roles = self.record, {source.role for source in self.record.sources}
         absent = settings_of(ModelSettings).keys() - roles if "model" in roles else set()
         usual = {name: value for name, value in saved.items() if name not in absent} | {**record.model_options}
-        sources = [source for source in record.sources if source.role not in {**asked, **loading}]
+        given = {**self.saved, **asked}
+        idle = [role for role, picture in _NEEDED_PICTURE.items() if picture not in given]
+        sources = [source for source in record.sources if source.role not in (*asked, *loading, *idle)]
         prompts = {name: record.settings.get(name) for name in ("prompt", "hires_prompt") if name not in asked}
         prompts = {name: text for name, text in prompts.items() if text}
         found = recall(sources, prompts, usual | {**loading}) if sources else {}
         settings = {**record.settings} | {name: found.pop(name) for name in [*found] if name in SETTINGS}
         return replace(self, record=replace(record, settings=settings)), usual | found | {**loading}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {**self.saved, **self.record.settings}
 
     def request(self, asked: Mapping[str, Any]) -> Request:
         """The picture's settings under those that were asked for. Another sampler brings its own default schedule."""
@@ -77,10 +85,14 @@ class Earlier:
         sampler = settings.get("sampler")
         if not self._chose_schedule and checked("sampler", asked.get("sampler", sampler)) != sampler:
             settings.pop("scheduler", None)
-        left_out = [strength for network, strength in STRENGTH_OF.items() if _goes_without(network, asked)]
-        return request_from(
-            {name: value for name, value in asked.items() if name not in left_out}, {**self.saved, **settings}
-        )
+        defaults, asked = {**self.saved, **settings}, dict(asked)
+        for network, strength in STRENGTH_OF.items():
+            given = defaults | asked
+            if asked.get(strength) in (0, [0], (0,)) and not (given.get(network) or given.get(PICTURE_OF[network])):
+                del asked[strength]  # it goes without
+            else:
+                self._require(network, given)
+        return request_from(asked, defaults)
 
     def checked(self, engine: "Engine | RemoteEngine", request: Request, asked: Mapping[str, Any]) -> Request:
         """Compares the files with the picture's, and reads its settings as they apply to this model."""
@@ -105,9 +117,9 @@ class Earlier:
 
     def _for_command(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A record names no input picture, but has the settings that need one."""
-        settings = self._with_networks(asked)
-        needed = {SETTINGS[name].needs for name in settings if not SETTINGS[name].has_effect(settings)}
-        absent = [name for name, each in SETTINGS.items() if name in needed and each.names and name not in asked]
+        settings = dict(self.record.settings)
+        needed = {SETTINGS[name].needs for name in settings if not SETTINGS[name].has_effect(settings)} - asked.keys()
+        absent = [name for name, each in SETTINGS.items() if name in needed and each.names == "picture"]
         if "init_img" in absent:
             notice(f"{self.label} was repainted from another picture. To repeat it, use img2img with --from and -i.")
             return {name: value for name, value in settings.items() if SETTINGS[name].title != "Input"}
@@ -118,21 +130,18 @@ class Earlier:
             settings |= {"width": None, "height": None, "hires": False}
         return settings
 
-    def _with_networks(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        """A ControlNet or an IP-Adapter must be given again, or be turned off."""
-        settings = dict(self.record.settings)
-        for network, strength in STRENGTH_OF.items():
-            used = [str(source) for source in self.record.sources if source.role == network]
-            given = asked.get(network) or []
-            if _goes_without(network, asked):
-                settings = {name: value for name, value in settings.items() if SETTINGS[name].needs != network}
-            elif len(used) > (1 if isinstance(given, str) else len(given)):
-                flags = [SETTINGS[name].flag for name in (network, PICTURE_OF[network], strength)]
-                raise FileError(
-                    f"{self.label} was made with {' and '.join(used)}. "
-                    f"Give each with {flags[0]} and {flags[1]}, or go without by {flags[2]} 0."
-                )
-        return settings
+    def _require(self, network: str, given: Mapping[str, Any]) -> None:
+        """The picture's ControlNets or its IP-Adapter, with their pictures."""
+        used = [str(source) for source in self.record.sources if source.role == network]
+        here = given.get(network) or []
+        flag, picture, strength = (SETTINGS[name].flag for name in (network, PICTURE_OF[network], STRENGTH_OF[network]))
+        if used and not given.get(PICTURE_OF[network]):
+            remedy = f"It does not hold the picture for that. Give {picture}"
+        elif len(used) > (1 if isinstance(here, str) else len(here)):
+            remedy = f"Give each with {flag}, or their folder with --models-dir"
+        else:
+            return
+        raise FileError(f"{self.label} was made with {' and '.join(used)}. {remedy}, or go without by {strength} 0.")
 
     def _prompts(self, asked: Mapping[str, Any]) -> dict[str, str]:
         from sdcli.models.tokenizer import is_changed_by_cleaning
@@ -166,7 +175,7 @@ class Earlier:
         rivals = [other for other in later.sources if other.role == source.role]
         if any(map(source.is_same_file, rivals)):
             return
-        if source.role in (*PICTURE_OF, "clip_vision") and not rivals:  # it was turned off
+        if source.role in _NEEDED_PICTURE and not rivals:  # it was turned off
             return
         if source.role in SETTINGS and not rivals:  # an upscaler
             if source.role not in asked and (source.role in later.settings or not SETTINGS[source.role].needs):
@@ -220,8 +229,11 @@ def _metadata(source: Path, label: str) -> "Metadata":
     return metadata_from(data, label)
 
 
-def _goes_without(network: str, asked: Mapping[str, Any]) -> bool:
-    return network not in asked and asked.get(STRENGTH_OF[network]) in (0, [0], (0,))
+def _saved_controls(record: Record, asked: Mapping[str, Any], saved: Mapping[str, Any]) -> set[str]:
+    """A saved network and its picture serve if the record has such a network, or if a picture for one is asked for."""
+    roles = {source.role for source in record.sources}
+    pairs = [pair for pair in PICTURE_OF.items() if pair[1] in asked or (pair[0] in roles and pair[1] in saved)]
+    return {name for pair in pairs for name in pair}
 
 
 def _encoded(settings: Mapping[str, Any]) -> Iterator[str]:

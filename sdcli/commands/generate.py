@@ -87,7 +87,7 @@ def _generate(
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options, defaults | ({"batch_count": 1} if explore.sweep else {}))
     earlier, loading = earlier.with_files(place.recall, options, loading, usual)
-    swept = sweep(explore.sweep, options, earlier.request) if explore.sweep else None
+    swept = sweep(explore.sweep, options, earlier.defaults, earlier.request) if explore.sweep else None
     requests = swept.requests if swept else [earlier.request(options)]
     outputs = Outputs(output, requests[0], swept)
     if explore.preview:

@@ -51,13 +51,18 @@ class Sweep:
         return [axis.label(axis.values[at]) for axis, at in zip(self.axes, places, strict=False) if axis.key != "seed"]
 
 
-def sweep(typed: Sequence[str], asked: Mapping[str, Any], build: Callable[[Mapping[str, Any]], Request]) -> Sweep:
-    """`build` makes a request of options. All pictures share one seed, unless that is swept."""
+def sweep(
+    typed: Sequence[str],
+    asked: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    build: Callable[[Mapping[str, Any]], Request],
+) -> Sweep:
+    """`build` makes a request of options, over those defaults. All pictures share one seed, unless that is swept."""
     if len(typed) > 2:
         raise RequestError("--sweep may be given once or twice: a sheet has columns and rows.")
     if asked.get("batch_count", 1) > 1:
         raise RequestError("--sweep cannot go with --batch-count. Sweep the seed too, as in --sweep seed=1-4.")
-    base = build({name: asked[name] for name in (*_PROMPTS, "seed") if name in asked})
+    base = Request(**{name: value for name, value in {**defaults, **asked}.items() if name in (*_PROMPTS, "seed")})
     prompts = {name: getattr(base, name) for name in _PROMPTS}
     axes = [_axis(text, list(prompts.values())) for text in typed]
     names = [axis.word or axis.key for axis in axes]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sdcli.kernels.errors import Error
 from sdcli.library.kinds import WEBUI_NAMES, Kind
@@ -12,11 +13,10 @@ from sdcli.library.listing import folded, without_extension
 from sdcli.pictures.record import Source
 from sdcli.prompts.syntax import lora_tags, with_lora_renamed
 from sdcli.request import SETTINGS
-from sdcli.settings.declare import settings_of
+from sdcli.settings.declare import Setting, settings_of
 from sdcli.settings.load import ModelSettings
 
-# A ControlNet is of no use without its picture, which no record holds.
-_BY_ROLE = {**settings_of(ModelSettings)} | {name: each for name, each in SETTINGS.items() if each.holds == "upscaler"}
+_BY_ROLE = {**settings_of(ModelSettings), **SETTINGS}
 
 
 def recall(
@@ -25,30 +25,46 @@ def recall(
     prompts: Mapping[str, str],
     usual: Mapping[str, object],
     notify: Callable[[str], None],
-) -> dict[str, str]:
+) -> dict[str, Any]:
     """The settings that name those files, and those of the prompts whose LoRAs have other names here.
 
     `usual` has the files that would be used otherwise. One of them that fits spares the search, and stays as it is.
     """
-    found: dict[str, str] = {}
-    for source in sources:
-        setting = _BY_ROLE.get(source.role)
-        if source.role == "lora":
-            for key, tag in [(key, tag) for key, text in prompts.items() for tag in lora_tags(text)]:
-                if _stem(tag.name) == _stem(source.name):
-                    tagged = _attempt(library, "lora", tag.name)
-                    if name := _find(library, "lora", source, tag.name, tagged, notify):
-                        found[key] = with_lora_renamed(found.get(key, prompts[key]), tag.name, name)
+    found: dict[str, Any] = {}
+    for role in dict.fromkeys(source.role for source in sources):
+        used, setting = [source for source in sources if source.role == role], _BY_ROLE.get(role)
+        if role == "lora":
+            found |= _with_loras_found(library, used, prompts, notify)
         elif setting and setting.holds:
-            name = str(usual.get(source.role) or "")
-            path = Path(name) if os.path.exists(name) else _attempt(library, setting.holds, name)
-            if path is None and name and _stem(name) == _stem(source.name):  # on the hub, or built in
-                found[source.role] = name
-            elif source.name in setting.built_in and not _attempt(library, setting.holds, source.name):
-                found[source.role] = source.name
-            elif match := _find(library, setting.holds, source, name, path, notify):
-                found[source.role] = match
+            names = [_name_for(library, setting, source, str(usual.get(role) or ""), notify) for source in used]
+            if all(names):
+                found[role] = names if setting.repeatable else names[0]
     return found
+
+
+def _with_loras_found(
+    library: Library, sources: Sequence[Source], prompts: Mapping[str, str], notify: Callable[[str], None]
+) -> dict[str, str]:
+    changed: dict[str, str] = {}
+    for source in sources:
+        for key, tag in [(key, tag) for key, text in prompts.items() for tag in lora_tags(text)]:
+            if _stem(tag.name) == _stem(source.name):
+                tagged = _attempt(library, "lora", tag.name)
+                if name := _find(library, "lora", source, tag.name, tagged, notify):
+                    changed[key] = with_lora_renamed(changed.get(key, prompts[key]), tag.name, name)
+    return changed
+
+
+def _name_for(
+    library: Library, setting: Setting, source: Source, usual: str, notify: Callable[[str], None]
+) -> str | None:
+    assert setting.holds
+    path = Path(usual) if os.path.exists(usual) else _attempt(library, setting.holds, usual)
+    if path is None and usual and _stem(usual) == _stem(source.name):  # on the hub, or built in
+        return usual
+    if source.name in setting.built_in and not _attempt(library, setting.holds, source.name):
+        return source.name
+    return _find(library, setting.holds, source, usual, path, notify)
 
 
 def _find(

@@ -96,7 +96,7 @@ async def record(body: Job, desk: AtDesk) -> Response:
 
 
 @router.post("/recall")
-def recall_files(body: Recalling, desk: AtDesk) -> dict[str, str]:
+def recall_files(body: Recalling, desk: AtDesk) -> dict[str, str | list[str]]:
     """The settings that name a picture's files in the server's library."""
     resident = desk.resident
     sources, first = [Source(each.role, each.name, each.hash) for each in body.sources], vars(resident.first)

@@ -1,6 +1,7 @@
 """ControlNets and IP-Adapters, from the request to the metadata."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -150,17 +151,42 @@ def test_from_repeats_a_picture_and_stops_without_its_control(cli):
     again = ["txt2img", "-m", "demo", "--from", "a.png", "-o"]
     assert cli(*again, "b.png", *OPTIONS).status == 0
     assert same_pixels("a.png", "b.png")
-    assert "made with demo-controlnet" in cli(*again, "c.png").err
+    assert "made with demo (" in cli(*again, "c.png").err
     assert "c.png" not in files()
     assert cli(*again, "c.png", "--control-strength", 0).status == 0
     assert not same_pixels("a.png", "c.png")
+
+
+def test_from_finds_the_networks_in_the_library(cli):
+    write("plus", "vision", "shuffle"), engine_of("sd1")
+    shutil.copy("shuffle.safetensors", "second.safetensors")
+    pictures = ["--control-image", "0.png", "--ip-adapter-image", "1.png", "--models-dir", "."]
+    networks = ["--control-net=shuffle", "--control-net=second", "--ip-adapter=plus", "--clip-vision=vision"]
+    assert cli("txt2img", *QUICK, "-m", "model", "-p", "a fox", *pictures, *networks, "-o", "a.png").status == 0
+    Path("plus.safetensors").rename("renamed.safetensors")
+    assert "differs" not in cli("txt2img", "--from", "a.png", *pictures, "-o", "b.png").err
+    assert same_pixels("a.png", "b.png")
+    assert "Give --ip-adapter-image" in cli("txt2img", "--from", "a.png", *pictures[:2], *pictures[4:]).err
+    Path("renamed.safetensors").unlink()
+    assert "Give each with --ip-adapter" in cli("txt2img", "--from", "a.png", *pictures).err
+
+
+def test_a_saved_network_is_turned_off_swept_and_added_to_a_picture(cli, monkeypatch):
+    Path("config.toml").write_text("preset.edges.control_net = 'demo'")
+    monkeypatch.setenv("SDCLI_CONFIG", "config.toml")
+    draw, edges = ["txt2img", *QUICK, "-p", "a fox", "-s", 1], ["--preset", "edges", "--control-image", "0.png"]
+    assert cli(*draw, "-o", "plain.png").status == 0
+    off, on = cli(*draw, *edges, "--sweep", "control_strength=0,1", "--json").json["images"]
+    assert same_pixels(off["path"], "plain.png") and not same_pixels(on["path"], "plain.png")
+    assert cli("txt2img", "-m", "demo", "--from", "plain.png", *edges, "-o", "added.png").status == 0
+    assert same_pixels(on["path"], "added.png")
 
 
 def test_webuis_text_holds_every_unit(demo):
     settings = {"control_net": ["demo"] * 2, "control_preprocess": ["invert", "canny"], "control_end": [0.5, 1]}
     record = demo.record(sdcli.Request(**CONTROLLED | settings, control_mode="control"))
     text = parameters.write(record)
-    assert 'ControlNet 1: "Module: canny, Model: demo-controlnet [' in text
+    assert 'ControlNet 1: "Module: canny, Model: demo [' in text
     read, unhonoured = parameters.read(text)
     assert (read.sources, unhonoured) == (record.sources, [])
     assert sdcli.Request(**read.settings | CONTROLLED | {"control_net": ["demo"] * 2}).control_units == (

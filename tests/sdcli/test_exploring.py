@@ -23,7 +23,7 @@ DRAW = ["txt2img", "-p", "a fox", *QUICK]
 
 
 def swept(*typed, **asked):
-    return sweep(typed, asked, request_from).requests
+    return sweep(typed, asked, {}, request_from).requests
 
 
 @pytest.mark.parametrize(
