@@ -148,16 +148,16 @@ class IpAdapter:
                 f"{self.shape.context} wide, and {model_name} has {len(widths)} on {unet.context}: give a full-size model"
             )
 
-    def _takes(self, shape: VisionShape) -> bool:
+    def takes(self, shape: VisionShape) -> bool:
         return self.shape.inputs == (shape.width if self.shape.resampler else shape.embedding)
 
     @property
     def _wanted_encoder(self) -> str:
-        fitting = (f"{name}, such as {source}" for shape, (name, source) in _PUBLISHED.items() if self._takes(shape))
+        fitting = (f"{name}, such as {source}" for shape, (name, source) in _PUBLISHED.items() if self.takes(shape))
         return next(fitting, f"an encoder that gives {self.shape.inputs} numbers")
 
     def require_encoder(self, encoder: VisionEncoder | None) -> VisionEncoder:
-        if encoder and self._takes(encoder.shape):
+        if encoder and self.takes(encoder.shape):
             return encoder
         found = f"{encoder.label} is {encoder.variant}" if encoder else "--clip-vision is missing"
         raise ModelError(f"{found}, and {self.label} takes {self._wanted_encoder}")

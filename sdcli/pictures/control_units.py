@@ -19,10 +19,15 @@ _LABELS = {
     "balanced": "Balanced", "prompt": "My prompt is more important", "control": "ControlNet is more important",
 }  # fmt: skip
 _OURS = {folded(label): value for value, label in _LABELS.items()}
-_ADAPTER_MODULE = "ip-adapter-auto"
+ADAPTER_MODULE = "ip-adapter-auto"
 _UNIT = re.compile(r"controlnet\d{0,2}")
 _MODEL = re.compile(r"(?P<name>.*?)(?: ?\[(?P<hash>[0-9a-f]*)\])?", re.DOTALL)
 _THRESHOLDS = {"Threshold A": "100", "Threshold B": "200"}
+
+
+def is_adapter_module(name: str) -> bool:
+    """Such as ip-adapter_clip_h, or Forge's CLIP-ViT-H (IPAdapter)."""
+    return "ipadapter" in name.lower().replace("-", "")
 
 
 def written(settings: Mapping[str, Any], sources: Sequence[Source]) -> Iterator[tuple[str, str]]:
@@ -36,7 +41,7 @@ def written(settings: Mapping[str, Any], sources: Sequence[Source]) -> Iterator[
         thresholds = _THRESHOLDS if unit["Module"] == "canny" else {}
         units.append({key: value for key, value in unit.items() if value != "auto"} | thresholds)
     for source in (each for each in sources if each.role == "ip_adapter"):
-        units.append(_unit(_ADAPTER_MODULE, source) | {"Weight": settings["ip_adapter_strength"]})
+        units.append(_unit(ADAPTER_MODULE, source) | {"Weight": settings["ip_adapter_strength"]})
     for index, unit in enumerate(units):
         yield f"ControlNet {index}", ", ".join(f"{key}: {value}" for key, value in unit.items())
 
@@ -56,7 +61,7 @@ def take(pairs: dict[str, str]) -> tuple[dict[str, Any], list[Source], list[str]
         if not model or model["name"] in ("", "None"):  # such as "reference", which is no network
             unhonoured.append(f"ControlNet Module: {unit.get('module', '')[:60]}")
             continue
-        is_adapter = "ip-adapter" in unit.get("module", "")
+        is_adapter = is_adapter_module(unit.get("module", ""))
         sources.append(Source("ip_adapter" if is_adapter else "control_net", model["name"], model["hash"] or ""))
         for field in ["strength"] if is_adapter else _KEYS:
             name, text = f"{'ip_adapter' if is_adapter else 'control'}_{field}", unit.get(folded(_KEYS[field]))

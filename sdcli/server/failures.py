@@ -71,7 +71,9 @@ def failure_of(error: BaseException, route: str) -> Failure:
     else:
         status, message = 500, f"sdcli failed with {kind}. That is a bug, and the server's log shows where."
         log.error("".join(traceback.format_tb(error.__traceback__)).rstrip())
-    log.warning("%s: %s", route, message if isinstance(error, _FIT_TO_LOG) else f"{kind}, which the client was told of")
+    if status != 404:  # front ends probe for other servers' routes
+        told = message if isinstance(error, _FIT_TO_LOG) else f"{kind}, which the client was told of"
+        log.warning("%s: %s", route, told)
     return Failure(status, kind, message)
 
 

@@ -11,6 +11,8 @@ from PIL import Image
 
 import sdcli
 from sdcli.request import SETTINGS
+from tests.models.support import save, single_file_arrays
+from tests.sdcli.references import control_cases
 from tests.sdcli.serving import ENDLESS, KEY, SMALL, answer_of, decoded, encoded, running, scene, square
 from tests.sdcli.support import files, same_pixels, save_lora
 
@@ -90,6 +92,8 @@ def test_fields_become_settings(server, demo, theirs, ours):
         ({"alwayson_scripts": {"ADetailer": {"args": [True]}}}, "only controlnet"),
         ({"override_settings": {"sgm_noise_multiplier": True}}, "no option `sgm_noise_multiplier`"),
         ({"override_settings": {"sd_model_checkpoint": "emojy"}}, "Did you mean emoji?"),
+        ({"infotext": 'a\nSteps: 1, Seed: 1, ControlNet 0: "Module: canny, Model: demo"'}, "needs its picture"),
+        ({"infotext": "a\nSteps: 1, Seed: 1, Hires upscale: 2, Hires upscaler: gone"}, "no upscaler 'gone'"),
         ({"sampler_name": "PLMS"}, "no sampler"),
         ({"steps": "many"}, "steps: Input should be a valid integer"),
         ({"n_iter": 13, "batch_size": 5}, "limit of 64"),
@@ -214,6 +218,34 @@ def test_the_log_holds_no_prompt_or_credential(server):
     server.get("/private-words", Authorization="Bearer private-key")
     log = server.log.read_text()
     assert "restore_faces" in log and "private" not in log and KEY not in log and "bug" not in log
+
+
+def test_units_get_an_encoder_and_a_union_type(tmp_path):
+    for name in "plus", "vision", "union":
+        save(tmp_path / f"models/{name}.safetensors", control_cases.arrays(name))
+    paths = {name: save(tmp_path / f"models/{name}.safetensors", single_file_arrays(name)) for name in ("sd1", "sdxl")}
+    paths |= {name: tmp_path / f"models/{name}.safetensors" for name in ("plus", "vision", "union")}
+    adapted = {"ip_adapter": paths["plus"], "clip_vision": paths["vision"], "ip_adapter_image": scene()}
+    typed = {"control_net": paths["union"], "control_type": "depth", "control_image": scene()}
+    with running(tmp_path, "--models-dir", tmp_path / "models") as server:
+        assert server.get("/controlnet/model_list").json == {"model_list": ["union", "plus"]}
+        for model, unit, fields, ours in [
+            ("sd1", {"model": "plus", "module": "ip-adapter_clip_sd15"}, {}, adapted),
+            ("sdxl", {"model": "union", "union_control_type": "Depth"}, {}, typed),
+            ("sdxl", {"model": "union"}, {"control_type": "depth"}, typed),
+        ]:
+            scripts = {"controlnet": {"args": [unit | {"enabled": True, "image": encoded(scene())}]}}
+            answer = server.post("txt2img", FOX | fields | {"model": model, "alwayson_scripts": scripts})
+            assert same_pixels(*answer.images, drawn(sdcli.load(paths[model], device="cpu"), **ours))
+
+
+def test_an_interrupted_request_mixes_no_preview_with_finished_pictures(server):
+    connection = server.start("POST", "txt2img", FOX | {"n_iter": 64})
+    server.wait_for(lambda progress: progress["state"]["job_no"])
+    server.post("interrupt")
+    answer = answer_of(connection)
+    assert answer.info["interrupted"]
+    assert [image.text["parameters"] for image in answer.images] == answer.info["infotexts"]
 
 
 def test_progress_skip_and_interrupt(server):

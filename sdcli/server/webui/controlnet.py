@@ -10,11 +10,14 @@ from PIL import ImageOps
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from sdcli.errors import RequestError
+from sdcli.library.library import Library
+from sdcli.models.addons import open_ip_adapter, open_vision_encoder
 from sdcli.pictures.canny import HIGH, LOW, canny
+from sdcli.pictures.control_units import ADAPTER_MODULE, is_adapter_module
 from sdcli.pictures.formats import encode
 from sdcli.pictures.geometry import fitted
 from sdcli.pictures.reading import flattened, read_input
-from sdcli.request import checked
+from sdcli.request import Request, checked
 from sdcli.server.bodies import Lenient
 from sdcli.server.failures import Unsupported
 from sdcli.server.limits import MAX_PICTURES, MAX_PIXELS, check_size
@@ -28,6 +31,10 @@ router = APIRouter(prefix="/controlnet")
 _MODULES = {"none": "none", "canny": "canny", "invert": "invert", "invert (from white bg & black line)": "invert"}
 _MODES = {"Balanced": "balanced", "My prompt is more important": "prompt", "ControlNet is more important": "control"}
 _RESIZING = {"Just Resize": "stretch", "Crop and Resize": "crop", "Resize and Fill": "fill"}
+_UNION_TYPES = {
+    "Unknown": "auto", "OpenPose": "pose", "Depth": "depth", "Soft Edge": "softedge", "Hard Edge": "canny",
+    "Normal Map": "normal", "Segmentation": "segmentation", "Tile": "tile", "Inpaint": "inpaint",
+}  # fmt: skip
 
 
 class Unit(Lenient):
@@ -47,6 +54,7 @@ class Unit(Lenient):
     threshold_a: float = -1
     threshold_b: float = -1
     hr_option: int | str = "Both"
+    union_control_type: str = "Unknown"
     advanced_weighting: list[float] = Field([])
 
 
@@ -66,14 +74,25 @@ def control_settings(scripts: Mapping[str, Any], settings: Mapping[str, Any]) ->
     found: dict[str, Any] = {}
     for unit in units:
         picture = _picture_of(unit, settings)
-        if "ip-adapter" not in unit.module:
+        if not is_adapter_module(unit.module):
             for name, value in _control(unit, picture, settings).items():
                 found.setdefault(f"control_{name}", []).append(value)
         elif "ip_adapter" in found or (unit.guidance_start, unit.guidance_end) != (0, 1):
             raise Unsupported("sdcli takes one IP-Adapter unit, with `guidance_start` 0 and `guidance_end` 1.")
         else:
             found |= {"ip_adapter": unit.model, "ip_adapter_image": picture, "ip_adapter_strength": unit.weight}
+    if set(found.get("control_type", ())) == {"auto"}:  # which leaves it to our own field
+        del found["control_type"]
     return found
+
+
+def with_encoder(request: Request, library: Library) -> Request:
+    """A unit names no vision encoder, so its adapter gets the library's first that fits."""
+    if not request.ip_adapter or request.clip_vision:
+        return request
+    adapter, paths = open_ip_adapter(request.ip_adapter), [each.path for each in library.entries("clip_vision")]
+    fitting = (path for path in paths if adapter.takes(open_vision_encoder(path).shape))
+    return replace(request, clip_vision=next(fitting, None))
 
 
 def _unit(fields: object) -> Unit:
@@ -99,7 +118,7 @@ def _picture_of(unit: Unit, settings: Mapping[str, Any]) -> EncodedPicture:
 
 def _control(unit: Unit, picture: EncodedPicture, settings: Mapping[str, Any]) -> dict[str, Any]:
     if (preprocess := _MODULES.get(unit.module.lower())) is None:
-        raise Unsupported("sdcli's only ControlNet `module`s are none, canny and invert. Send a ready hint with none.")
+        raise Unsupported("A unit's `module` is none, canny, invert or ip-adapter. Send any other hint ready made.")
     # The engine crops a hint to the picture's proportions, and has fixed thresholds. Anything else is done here.
     thresholds, resizing = _thresholds(unit.threshold_a, unit.threshold_b), _choice("resize_mode", unit, _RESIZING)
     size, own = (checked("width", settings["width"]), checked("height", settings["height"])), size_of(picture)
@@ -114,8 +133,8 @@ def _control(unit: Unit, picture: EncodedPicture, settings: Mapping[str, Any]) -
             hint, preprocess = canny(hint, *thresholds), "none"
         picture = replace(picture, data=encode(hint, ".png", None))
     schedule = {"strength": unit.weight, "start": unit.guidance_start, "end": unit.guidance_end}
-    mode = _choice("control_mode", unit, _MODES)
-    return {"net": unit.model, "image": picture, "preprocess": preprocess, "mode": mode} | schedule
+    choices = {"mode": _choice("control_mode", unit, _MODES), "type": _choice("union_control_type", unit, _UNION_TYPES)}
+    return {"net": unit.model, "image": picture, "preprocess": preprocess} | choices | schedule
 
 
 def _marks_something(mask: str) -> bool:
@@ -166,12 +185,12 @@ def detect(body: Detection) -> Detected:
 
 @router.get("/model_list")
 def models(desk: AtDesk) -> dict[str, list[str]]:
-    return {"model_list": [each.name for each in desk.resident.entries("controlnet")]}
+    return {"model_list": [each.name for kind in ("controlnet", "ip_adapter") for each in desk.resident.entries(kind)]}
 
 
 @router.get("/module_list")
 async def modules() -> dict[str, list[str] | dict[str, dict[str, Any]]]:
-    names = [*dict.fromkeys(_MODULES.values())]
+    names = [*dict.fromkeys(_MODULES.values()), ADAPTER_MODULE]
     return {"module_list": names, "module_detail": {name: {"model_free": False, "sliders": []} for name in names}}
 
 

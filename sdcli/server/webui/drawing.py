@@ -19,7 +19,7 @@ from sdcli.server.failures import json_response
 from sdcli.server.orders import Drawing
 from sdcli.server.pictures import as_text
 from sdcli.server.waiting import AtDesk, Desk, Drawn
-from sdcli.server.webui.controlnet import control_settings
+from sdcli.server.webui.controlnet import with_encoder
 from sdcli.server.webui.fields import SAME_AS, UNSUPPORTED, Common, Img2img, Txt2img
 from sdcli.server.webui.options import Options, changed
 from sdcli.server.webui.progress import timestamp
@@ -31,7 +31,7 @@ _NOT_ECHOED = {"init_images", "alwayson_scripts", "override_settings", *_PICTURE
 
 
 class Images(BaseModel):
-    images: list[str] = Field(description="In base64. An interrupted request ends with a blurred preview.")
+    images: list[str] = Field(description="In base64. If it was interrupted before the first, a blurred preview.")
     parameters: dict[str, Any]
     info: str = Field(description="JSON, with the seeds, each picture's settings as text, and sdcli's `notices`.")
 
@@ -50,8 +50,8 @@ async def _answer(desk: Desk, body: Common) -> Response:
     def prepare() -> tuple[Drawing, Options]:
         named = {"sd_model_checkpoint": body.model} if body.model else {}
         options = changed(desk.service, named | body.override_settings)
-        settings = settings_of_body(body, options.settings)
-        request = desk.resident.request(settings | control_settings(body.alwayson_scripts, settings), options.model)
+        request = desk.resident.request(settings_of_body(body, options.settings), options.model)
+        request = with_encoder(request, desk.resident.library)
         formats.check_format(options.extension, request, True)
         return Drawing(options.model, request, group=body.batch_size), options
 
@@ -65,7 +65,7 @@ async def _answer(desk: Desk, body: Common) -> Response:
     if not body.override_settings_restore_afterwards:
         desk.service.model, desk.service.options = options
     images = [file for file, _ in drawn.files]
-    if order.unfinished is not None:
+    if not images and order.unfinished is not None:  # front ends take the first picture without looking
         images.append(await run_in_threadpool(_enlarged, order.unfinished, options.extension))
     echo = body.model_dump(exclude=_NOT_ECHOED) | {"init_images": None, "mask": None}
     info = json.dumps(_info(order.request, drawn, body))

@@ -11,6 +11,7 @@ from sdcli.sampling.traits import TRAITS
 from sdcli.server.bodies import given
 from sdcli.server.failures import Unsupported
 from sdcli.server.pictures import decode_picture, has_clear_part
+from sdcli.server.webui.controlnet import control_settings
 from sdcli.server.webui.fields import DEFAULTS, NUMBERED, RENAMED, SAME_AS, UNSUPPORTED, Common, Repainting
 
 _ABSENT = "", "Automatic", "automatic", "Use same sampler", "Use same scheduler"  # for anything but a prompt
@@ -28,6 +29,7 @@ def settings_of_body(body: Common, options: Mapping[str, Any]) -> dict[str, Any]
     settings["batch_count"] = body.batch_size * body.n_iter
     if isinstance(body, Repainting):
         settings |= _inputs(body, settings)
+    settings |= control_settings(body.alwayson_scripts, settings)
 
     sampler, joined = sampler_named(settings["sampler"])
     settings |= {"sampler": sampler, "scheduler": joined or settings.get("scheduler")}
@@ -69,7 +71,8 @@ def _from_infotext(text: str) -> dict[str, Any]:
         raise RequestError("`infotext` holds no settings.")
     if found[1]:
         raise RequestError(f"sdcli cannot honour these settings of `infotext`: {'; '.join(found[1][:20])}.")
-    return dict(found[0].settings)
+    files = {source.role: source.name for source in found[0].sources if source.role in SETTINGS}
+    return {**found[0].settings, **files}
 
 
 def _inputs(body: Repainting, settings: Mapping[str, Any]) -> dict[str, Any]:
