@@ -14,21 +14,25 @@ _MASK, _SHIFT = np.uint64(_LOW), np.uint64(32)
 _NEARLY_ONE = 0.9995
 
 
-def philox(counter: tuple[Words, Words, Words, Words], key: int) -> tuple[Words, Words, Words, Words]:
-    """Philox4x32-10 (Salmon and others, 2011)."""
-    c0, c1, c2, c3 = counter
-    k0, k1 = key & _LOW, key >> 32
+def philox(counter: tuple[Words, Words, Words, Words], key: int | Words) -> tuple[Words, Words, Words, Words]:
+    """Philox4x32-10 (Salmon and others, 2011), in place. The odd words keep their products' high halves to the end."""
+    k0, k1 = np.uint64(key) & _MASK, np.uint64(key) >> _SHIFT
+    c0, c1, c2, c3, high = (words.copy() for words in np.broadcast_arrays(*counter, k0))
     for _ in range(10):
-        a, b = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
-        c0, c1, c2, c3 = (b >> _SHIFT) ^ c1 ^ np.uint64(k0), b & _MASK, (a >> _SHIFT) ^ c3 ^ np.uint64(k1), a & _MASK
-        k0, k1 = (k0 + 0x9E3779B9) & _LOW, (k1 + 0xBB67AE85) & _LOW
-    return c0, c1, c2, c3
+        for factor, product, mixed, k in (0xD2511F53, c0, c3, k1), (0xCD9E8D57, c2, c1, k0):
+            product *= np.uint64(factor)
+            mixed ^= np.right_shift(product, _SHIFT, out=high)
+            mixed ^= k
+            mixed &= _MASK
+        c0, c1, c2, c3 = c1, c2, c3, c0
+        k0, k1 = k0 + np.uint64(0x9E3779B9), k1 + np.uint64(0xBB67AE85)
+    return c0, c1 & _MASK, c2, c3 & _MASK
 
 
-def _cuda_draws(seed: int, size: int) -> Iterator[Floats]:
-    index, zero = np.arange(size, dtype=np.uint64), np.zeros(1, np.uint64)
+def _cuda_draws(seeds: Sequence[int], size: int) -> Iterator[Floats]:
+    index, zero, keys = np.arange(size, dtype=np.uint64), np.zeros(1, np.uint64), np.array(seeds, np.uint64)[:, None]
     for draw in count():
-        first, second, _, _ = philox((zero + draw, zero, index, zero), seed)
+        first, second = (words.view(np.int64) for words in philox((zero + draw, zero, index, zero), keys)[:2])
         radius = np.sqrt(-2 * np.log((first + 0.5) / 2**32)).astype(np.float32)
         yield radius * np.sin(((second + 0.5) * (2 * np.pi / 2**32)).astype(np.float32))
 
@@ -49,13 +53,15 @@ def _cpu_draws(seed: int, size: int) -> Iterator[Floats]:
 
 
 def draws(rng: str, seed: int, height: int, width: int) -> Iterator[Floats]:
-    for flat in {"cuda": _cuda_draws, "cpu": _cpu_draws}[rng](seed, 4 * height * width):
-        yield np.ascontiguousarray(flat.reshape(1, 4, height, width).transpose(0, 2, 3, 1))
+    return joint_draws(rng, [seed], (height, width))
 
 
 def joint_draws(rng: str, seeds: Sequence[int], cells: tuple[int, int]) -> Iterator[Floats]:
-    """The draws of several pictures along the first axis, each as when alone."""
-    return map(np.concatenate, zip(*(draws(rng, seed, *cells) for seed in seeds), strict=True))
+    """The draws of several seeds along the first axis, each as when alone."""
+    size = 4 * cells[0] * cells[1]
+    on_cpu = map(np.stack, zip(*(_cpu_draws(seed, size) for seed in seeds), strict=True))
+    for flat in _cuda_draws(seeds, size) if rng == "cuda" else on_cpu:
+        yield np.ascontiguousarray(flat.reshape(-1, 4, *cells).transpose(0, 2, 3, 1))
 
 
 def varied(noise: Floats, other: Floats, strength: float) -> Floats:

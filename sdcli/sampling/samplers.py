@@ -28,7 +28,7 @@ class Process:
     denoise: Callable[[Array, float], Array]
     unguided: Callable[[], Array]  # what the last estimate was under the negative prompt alone
     mix: Mix  # a weighted sum
-    noise: Callable[[float, float], Array]  # of unit variance, for the way from one sigma down to another
+    noise: Callable[[], Array]  # the next draw, of unit variance
     eta: float  # how much of the latent's noise a step replaces
 
 
@@ -42,6 +42,13 @@ def sample(name: str, p: Process, x: Array, sigmas: Sequence[float]) -> Iterator
         yield latest
     if not sigmas[-1]:
         yield p.denoise(latest, positive[-1])
+
+
+def noise_levels(name: str, sigmas: Sequence[float]) -> list[float]:
+    """The sigmas from each of which to the next an SDE sampler asks for noise."""
+    positive = [sigma for sigma in sigmas if sigma]
+    middles = [sqrt(sigma * target) for sigma, target in pairwise(positive)] if _BY_NAME[name] is dpmpp_sde else []
+    return sorted([*positive, *middles], reverse=True)
 
 
 def _toward(x: Array, denoised: Array, kept: float, *others: Term) -> list[Term]:
@@ -62,15 +69,15 @@ def _fresh(sigma: float, target: float) -> float:
     return sqrt(max(target**2 - sigma**2, 0))
 
 
-def _noise(p: Process, sigma: float, target: float, down: float) -> list[Term]:
-    return [(_fresh(down, target), p.noise(sigma, target))] if p.eta else []
+def _noise(p: Process, target: float, down: float) -> list[Term]:
+    return [(_fresh(down, target), p.noise())] if p.eta else []
 
 
 def euler(p: Process, x: Array, sigmas: Sequence[float]) -> Iterator[Array]:
     """With eta it is ancestral, and on DDIM's levels it is DDIM."""
     for sigma, target in pairwise(sigmas):
         down = _overshoot(p, sigma, target)
-        x = p.mix(*_toward(x, p.denoise(x, sigma), down / sigma), *_noise(p, sigma, target, down))
+        x = p.mix(*_toward(x, p.denoise(x, sigma), down / sigma), *_noise(p, target, down))
         yield x
 
 
@@ -78,7 +85,7 @@ def euler_cfg_pp(p: Process, x: Array, sigmas: Sequence[float]) -> Iterator[Arra
     """CFG++ (Chung and others, 2024): the guided estimate gets the noise that the unguided one leaves."""
     for sigma, target in pairwise(sigmas):
         denoised, down = p.denoise(x, sigma), _overshoot(p, sigma, target)
-        x = p.mix((1, denoised), (down / sigma, x), (-down / sigma, p.unguided()), *_noise(p, sigma, target, down))
+        x = p.mix((1, denoised), (down / sigma, x), (-down / sigma, p.unguided()), *_noise(p, target, down))
         yield x
 
 
@@ -104,18 +111,18 @@ def dpmpp_2s_ancestral(p: Process, x: Array, sigmas: Sequence[float]) -> Iterato
         down = _overshoot(p, sigma, target)
         middle = sqrt(sigma * down)
         guess = p.mix(*_toward(x, p.denoise(x, sigma), middle / sigma))
-        x = p.mix(*_toward(x, p.denoise(guess, middle), down / sigma), *_noise(p, sigma, target, down))
+        x = p.mix(*_toward(x, p.denoise(guess, middle), down / sigma), *_noise(p, target, down))
         yield x
 
 
 def dpmpp_sde(p: Process, x: Array, sigmas: Sequence[float]) -> Iterator[Array]:
     for sigma, target in pairwise(sigmas):
         middle = sqrt(sigma * target)
-        first, down = p.noise(sigma, middle), _overshoot(p, sigma, middle)
+        first, down = p.noise(), _overshoot(p, sigma, middle)
         guess = p.mix(*_toward(x, p.denoise(x, sigma), down / sigma), (_fresh(down, middle), first))
         denoised, down = p.denoise(guess, middle), _overshoot(p, sigma, target)
         fresh, share = _fresh(down, target), (sigma - middle) / (sigma - target)  # both moves follow one Brownian path
-        noise = (fresh * sqrt(share), first), (fresh * sqrt(1 - share), p.noise(middle, target))
+        noise = (fresh * sqrt(share), first), (fresh * sqrt(1 - share), p.noise())
         x = p.mix(*_toward(x, denoised, down / sigma), *noise)
         yield x
 
@@ -133,7 +140,7 @@ def _multistep(
         kept = (target / sigma) ** (1 + p.eta)
         shares = weights(length * (1 + p.eta), *(other / length for other, _ in earlier)) if earlier else ()
         others = zip(shares, (estimate for _, estimate in earlier), strict=True)
-        x = p.mix(*_toward(x, denoised, kept, *others), *_noise(p, sigma, target, kept * sigma))
+        x = p.mix(*_toward(x, denoised, kept, *others), *_noise(p, target, kept * sigma))
         earlier = [(length, denoised), *earlier][:history]
         yield x
 
@@ -178,7 +185,7 @@ def _unipc_step(x: Array, target: float, known: Sequence[tuple[float, Array]]) -
 
 def lcm(p: Process, x: Array, sigmas: Sequence[float]) -> Iterator[Array]:
     for sigma, target in pairwise(sigmas):
-        x = p.mix((1, p.denoise(x, sigma)), (target, p.noise(sigma, target)))
+        x = p.mix((1, p.denoise(x, sigma)), (target, p.noise()))
         yield x
 
 

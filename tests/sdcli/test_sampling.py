@@ -8,7 +8,7 @@ import pytest
 from sdcli.errors import RequestError
 from sdcli.kernels.cpu.executor import CpuBackend
 from sdcli.sampling import names, noise, samplers
-from sdcli.sampling.brownian import BrownianTree
+from sdcli.sampling.brownian import brownian_draws
 from sdcli.sampling.denoiser import Denoiser, Guide
 from sdcli.sampling.schedules import ALIGNED_SD, NoiseLevels
 from sdcli.sampling.traits import TRAITS
@@ -89,7 +89,7 @@ def run(name, denoise, x, sigmas, draw=None, eta=None):
         assert len(terms) <= 6
         return sum(weight * array for weight, array in terms)
 
-    process = samplers.Process(denoise, None, mix, lambda sigma, target: draw(), TRAITS[name].eta_from(eta))
+    process = samplers.Process(denoise, None, mix, draw, TRAITS[name].eta_from(eta))
     return list(samplers.sample(name, process, x, sigmas))
 
 
@@ -168,8 +168,24 @@ def test_variation_against_webui():
     ],
 )
 def test_brownian_tree_against_webui(rng, want):
-    tree = BrownianTree(rng, [42], (64, 64), 0.03125, 14.5)
-    np.testing.assert_allclose([first_three(tree(14.5, 3)), first_three(tree(3, 0.5))], want, atol=1e-5)
+    draws = brownian_draws(rng, [42], (64, 64), (0.03125, 14.5), [14.5, 3, 0.5])
+    np.testing.assert_allclose([*map(first_three, draws)], want, atol=1e-5)
+
+
+def test_a_brownian_path_is_the_same_at_any_step_count():
+    def rise(sigmas):
+        draws = brownian_draws("cuda", [1, 2], (32, 32), (0.03, 14.6), sigmas)
+        return sum(draw * np.sqrt(way) for draw, way in zip(draws, -np.diff(sigmas), strict=True))
+
+    np.testing.assert_allclose(rise(np.geomspace(9, 0.03, 12)), rise([9, 0.03]), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name, traits in TRAITS.items() if traits.is_sde])
+def test_sde_samplers_draw_once_between_noise_levels(name):
+    sigmas, draws = [16, 4, 1, 0], []
+    run(name, lambda x, sigma: x / 2, 8, sigmas, lambda: draws.append(1) or 1)
+    levels = samplers.noise_levels(name, sigmas)
+    assert levels == ([16, 8, 4, 2, 1] if name == "dpm++sde" else [16, 4, 1]) and len(draws) == len(levels) - 1
 
 
 @pytest.mark.parametrize("name", names.SAMPLERS)
@@ -181,7 +197,7 @@ def test_pictures_that_share_a_latent_are_as_when_alone(name):
         backend, cells = CpuBackend(), (8, 9)
         guides = [Guide(unet, {}, {"positive": 3, "negative": -2})]
         denoiser = Denoiser(backend, lambda call: guides, NoiseLevels(), "v", cfg_rescale=0.7)
-        tree = BrownianTree("cuda", seeds, cells, 0.5, 4.5)
+        tree = brownian_draws("cuda", seeds, cells, (0.5, 4.5), np.linspace(4.5, 0.5, 7)).__next__
         x = noise.varied(*(next(noise.joint_draws("cuda", each, cells)) for each in (seeds, subseeds)), 0.3)
         process = samplers.Process(denoiser, denoiser.unguided, backend.weighted_sum, tree, TRAITS[name].eta_from(None))
         return [*samplers.sample(name, process, x, [4.5, 2.5, 1.5, 0.5, 0])][-1]

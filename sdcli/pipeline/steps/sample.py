@@ -1,6 +1,6 @@
 """One pass of the sampler."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
@@ -19,7 +19,7 @@ from sdcli.pipeline.settle import Pass
 from sdcli.pipeline.steps.control import control_inputs
 from sdcli.prompts.guidance import Text
 from sdcli.sampling import samplers
-from sdcli.sampling.brownian import BrownianTree
+from sdcli.sampling.brownian import brownian_draws
 from sdcli.sampling.denoiser import Denoiser, Guide
 from sdcli.sampling.noise import joint_draws, varied
 from sdcli.sampling.schedules import Schedule
@@ -112,7 +112,7 @@ class Sample(JointStep):
             denoiser,
             denoiser.unguided,
             backend.weighted_sum,
-            lambda sigma, target: backend.upload(noise(sigma, target)),
+            lambda: backend.upload(next(noise)),
             TRAITS[of.sampler].eta_from(of.request.eta),
         )
         first *= np.float32(schedule.of_noise)
@@ -132,7 +132,7 @@ class Sample(JointStep):
 
     def _noise(
         self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule
-    ) -> tuple[Floats, Callable[[float, float], Floats]]:
+    ) -> tuple[Floats, Iterator[Floats]]:
         """For one picture after another on the first axis: the noise to start from, and that of the steps."""
         request, cells = self.of.request, self.of.cells
         draws = joint_draws(request.rng, seeds, cells)
@@ -140,10 +140,11 @@ class Sample(JointStep):
         if request.subseed_strength:
             first = varied(first, next(joint_draws(request.rng, subseeds, cells)), request.subseed_strength)
         if request.sde_noise == "brownian" and TRAITS[self.of.sampler].is_sde:
-            return first, BrownianTree(request.rng, seeds, cells, *schedule.extremes)
-        if request.ensd:
+            levels = samplers.noise_levels(self.of.sampler, schedule.sigmas)
+            draws = brownian_draws(request.rng, seeds, cells, schedule.extremes, levels)
+        elif request.ensd:
             draws = joint_draws(request.rng, [(seed + request.ensd) % SEEDS for seed in seeds], cells)
-        return first, lambda sigma, target: next(draws)
+        return first, draws
 
     def _denoiser(self, members: Sequence[tuple[Self, State]], start: Floats | None, runner: Runner) -> Denoiser:
         of, upload = self.of, runner.backend.upload
