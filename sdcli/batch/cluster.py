@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,7 +22,6 @@ from sdcli.errors import RequestError
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.engine import Engine
 from sdcli.pipeline.startup import load
-from sdcli.settings.declare import Group, settings_of
 from sdcli.settings.load import LoadSettings
 
 _CALLS_AT_ONCE = 3  # on an actor: one picture is drawn while others are encoded and sent
@@ -37,7 +36,9 @@ class ClusterError(Error):
 
 
 class Worker:
-    def __init__(self, options: Mapping[str, Any], metadata: bool) -> None:
+    def __init__(self, folder: str, options: Mapping[str, Any], metadata: bool) -> None:
+        with suppress(OSError):  # a machine that lacks the command's folder can still serve absolute paths
+            os.chdir(folder)
         self._options, self._metadata = options, metadata
         self._engine: Engine | None = None
         self._notices: dict[str, None] = {}
@@ -79,9 +80,9 @@ def generate_all(
     with _connected(address) as ray:
         count, resources = _actors(ray.nodes(), settings.device, workers, ray.available_resources().get("CPU", 0))
         notify(f"Ray: up to {count} {'GPU' if resources['num_gpus'] else 'CPU'} workers.")
-        options = vars(settings) | _absolute_paths(settings) | {"device": "cuda" if resources["num_gpus"] else "cpu"}
+        options = vars(settings) | {"device": "cuda" if resources["num_gpus"] else "cpu"}
         actor_class = ray.remote(max_concurrency=_CALLS_AT_ONCE, **resources)(Worker)
-        yield from _dispatch(ray, tasks, partial(actor_class.remote, options, metadata), count, notify)
+        yield from _dispatch(ray, tasks, partial(actor_class.remote, os.getcwd(), options, metadata), count, notify)
 
 
 def _dispatch(
@@ -105,8 +106,7 @@ def _dispatch(
     while calls or (waiting and (running or starting)):
         while waiting and running and running[actor := min(running, key=running.__getitem__)] < _CALLS_AT_ONCE:
             task = waiting.popleft()
-            request = replace(task.job.request, **_absolute_paths(task.job.request))
-            calls[actor.work.remote(replace(task, job=replace(task.job, request=request)))] = actor, task
+            calls[actor.work.remote(task)] = actor, task
             running[actor] += 1
 
         answered, _ = ray.wait([*calls, *starting], timeout=_PATIENCE_SECONDS)
@@ -145,20 +145,6 @@ def _dispatch(
 
 def _last_line(error: Exception) -> str:
     return str(error).strip().splitlines()[-1]
-
-
-def _absolute_paths(settings: Group) -> dict[str, Any]:
-    """A worker has its own working folder. Names that are no paths, such as a Hugging Face id, stay."""
-
-    def absolute(name: Any) -> Any:
-        return os.path.abspath(name) if name != "demo" and os.path.exists(name) else name
-
-    group: type = type(settings)
-    return {
-        name: tuple(map(absolute, value)) if setting.repeatable else absolute(value)
-        for name, setting in settings_of(group).items()
-        if setting.names and (value := getattr(settings, name))
-    }
 
 
 def _actors(

@@ -9,7 +9,7 @@ import pytest
 
 from sdcli.batch.cluster import ClusterError, _actors
 from tests.sdcli.batching import BATCH, assert_each_done_once, manifest, write_jobs
-from tests.sdcli.support import SDCLI, files, same_pixels
+from tests.sdcli.support import SDCLI, files, same_pixels, save_lora
 
 
 def test_actors_for_a_cluster():
@@ -55,7 +55,9 @@ def test_ray_finishes_after_a_worker_is_killed(cli, tmp_path):
 def test_busy_cluster_holds_no_job_back(tmp_path):
     """Of two workers, Ray can place one. Another actor has the other's CPU."""
     pytest.importorskip("ray")
-    write_jobs(*[{}] * 7)
+    write_jobs(*[{"prompt": "<lora:ink>"}] * 7)
+    save_lora("library/ink.safetensors")
+    Path("ink.safetensors").write_text("On a worker too, the library comes before the current folder.")
     program = """
 import ray, sys
 from sdcli.commands.app import main
@@ -69,7 +71,7 @@ def init(*arguments, real=ray.init, **options):
 ray.init = init
 main(sys.argv[1:])
 """
-    command = [sys.executable, "-c", program, *BATCH, "--ray", "local", "--workers", "2"]
+    command = [sys.executable, "-c", program, *BATCH, "--models-dir", "library", "--ray", "local", "--workers", "2"]
     alone = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     subprocess.run(command, env=os.environ | alone, capture_output=True, check=True, timeout=120)
     assert_each_done_once(7)
