@@ -13,7 +13,7 @@ from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
 from sdcli.files import atomic_write, check_writable
 from sdcli.models.containers.types import WRITABLE
-from sdcli.settings.load import LibrarySettings, LoadSettings, ModelSettings
+from sdcli.settings.load import LibrarySettings, LoadSettings, ModelSettings, weight_type
 
 
 @spread
@@ -30,10 +30,9 @@ def convert(
     from sdcli.kernels.formats import is_quantized
     from sdcli.models.export import export, misfits
     from sdcli.models.load import load_model
-    from sdcli.pipeline.startup import weight_format
 
     refuse_pipe(output, "-o", "convert")
-    format, output = weight_format(type), Path(expanduser(output))
+    format, output = weight_type(type).upper() or "F16", Path(expanduser(output))
     settings = LoadSettings(model=model, **parts, **Saved.read().of(LibrarySettings) | folders)
     settings = settings.located(settings.library())
     as_gguf = output.suffix.lower() == ".gguf"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from sdcli.errors import RequestError
 from sdcli.library.library import Library
 from sdcli.library.listing import check_folder
-from sdcli.models.containers.types import WRITABLE
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import log_notice
 from sdcli.settings.load import DeviceSettings, LoadSettings
@@ -16,15 +15,6 @@ from sdcli.settings.upscale import UpscaleSettings
 if TYPE_CHECKING:
     from sdcli.pipeline.engine import Engine
     from sdcli.pipeline.upscaling import UpscaleEngine
-
-
-def weight_format(type: str) -> str:
-    from sdcli.kernels.formats import BLOCKS
-
-    if type.lower() not in WRITABLE:
-        fault = "can be read but not written" if type.upper() in BLOCKS else "is not a known type"
-        raise RequestError(f"--type {type} {fault}: choose from {', '.join(WRITABLE)}")
-    return type.upper()
 
 
 def load(
@@ -53,7 +43,7 @@ def load(
         DEFAULT_MODEL if settings.model is None else settings.model,
         vae=settings.vae,
         diffusion_model=settings.diffusion_model,
-        weight_type=settings.type and weight_format(settings.type),
+        weight_type=settings.type,
         prediction=settings.prediction,
         probe_on=device.borrow,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from sdcli.errors import RequestError
+from sdcli.models.containers.types import WRITABLE
 from sdcli.settings.declare import Group, Setting
 
 if TYPE_CHECKING:
@@ -14,6 +15,15 @@ if TYPE_CHECKING:
 
 MAX_BATCH_SIZE = 64
 _Unrecorded = partial(Setting, recorded=False)
+
+
+def weight_type(name: str) -> str:
+    if name and name.lower() not in WRITABLE:
+        from sdcli.kernels.formats import BLOCKS
+
+        fault = "can be read but not written" if name.upper() in BLOCKS else "is not a known type"
+        raise RequestError(f"--type {name[:80]} {fault}: choose from {', '.join(WRITABLE)}")
+    return name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +50,7 @@ class ModelSettings(Group):
         Setting("Another UNet, with the model's other parts.", names="model", holds="unet", built_in=["demo"]),
     ] = None
     prediction: Annotated[Literal["eps", "v", "x0"] | None, Setting("The UNet's target. Default: the file's.")] = None
-    type: Annotated[str | None, Setting("Quantize at load: q8_0, q5_1, q5_0, q4_1 or q4_0.")] = None
+    type: Annotated[str | None, Setting("Quantize at load: q8_0, q5_1, q5_0, q4_1 or q4_0.", parse=weight_type)] = None
 
 
 @dataclass(frozen=True, kw_only=True)

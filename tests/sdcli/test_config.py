@@ -76,6 +76,7 @@ def test_config_shows_sources_and_hides_the_key(cli, config, monkeypatch, encodi
         ('[preset.unused]\nsampler = "eular"', "preset unused: sampler is wrong"),
         ("[presets.fast]\nsteps = 2", "Did you mean preset?"),
         ('preset = "fast"', "[preset.fast]"),
+        ('type = "q9"', "type is wrong"),
         ('device = "gpu"', "device is wrong"),
         ('models_dir = "C:\\Users"', "single quotes"),
         ('models_dir = "C:\\new"', "single quotes"),
