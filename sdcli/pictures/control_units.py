@@ -14,10 +14,9 @@ _KEYS = {
     "preprocess": "Module", "strength": "Weight", "start": "Guidance Start", "end": "Guidance End",
     "mode": "Control Mode", "type": "Control Type",
 }  # fmt: skip
-_LABELS = {
-    "invert": "invert (from white bg & black line)",
-    "balanced": "Balanced", "prompt": "My prompt is more important", "control": "ControlNet is more important",
-}  # fmt: skip
+MODULES = {"none": "none", "canny": "canny", "invert": "invert", "invert (from white bg & black line)": "invert"}
+MODES = {"Balanced": "balanced", "My prompt is more important": "prompt", "ControlNet is more important": "control"}
+_LABELS = {value: label for label, value in (MODULES | MODES).items()}
 _OURS = {folded(label): value for value, label in _LABELS.items()}
 ADAPTER_MODULE = "ip-adapter-auto"
 _UNIT = re.compile(r"controlnet\d{0,2}")

@@ -19,7 +19,7 @@ from sdcli.pipeline.device import Device
 from sdcli.pipeline.engine import Engine
 from sdcli.pipeline.startup import load, load_upscaler
 from sdcli.pipeline.upscaling import UpscaleEngine
-from sdcli.request import SETTINGS, Request, not_overruled
+from sdcli.request import SETTINGS, Request, request_from
 from sdcli.server.limits import check_limits
 from sdcli.server.pictures import decode_picture
 from sdcli.settings.declare import EncodedPicture, Setting, settings_of
@@ -110,7 +110,7 @@ class Resident:
     ) -> Request:
         """With its seeds drawn. `saved` are the owner's defaults, which may name any file."""
         chosen = {name: self._confined(SETTINGS[name], value) for name, value in asked.items()}
-        request = Request(**not_overruled(saved or {}, chosen) | {**self.speed, **chosen})
+        request = request_from(chosen, {**(saved or {}), **self.speed})
         check_limits(request, (self.known(model) or self.first_described).size)
         return with_seeds(request)
 

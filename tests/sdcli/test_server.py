@@ -31,7 +31,7 @@ FRONT_ENDS = {
     "LibreChat": FOX | {"negative_prompt": "", "sampler_name": None},
     "Photoshop": FOX | {
         "seed": "1", "steps": 2.7, "sampler_name": None, "sampler_index": "Euler", "uniqueDocumentId": "x", "mode": "a",
-        "alwayson_scripts": {"controlnet": {"args": [{"enabled": False}]}, "ADetailer": {"args": [False]}},
+        "alwayson_scripts": {"controlnet": {"args": [{"enabled": False, "weight": ""}]}, "ADetailer": {"args": [False]}},
     },
 }  # fmt: skip
 
@@ -94,6 +94,7 @@ def test_fields_become_settings(server, demo, theirs, ours):
         ({"override_settings": {"sd_model_checkpoint": "emojy"}}, "Did you mean emoji?"),
         ({"infotext": 'a\nSteps: 1, Seed: 1, ControlNet 0: "Module: canny, Model: demo"'}, "needs its picture"),
         ({"infotext": "a\nSteps: 1, Seed: 1, Hires upscale: 2, Hires upscaler: gone"}, "no upscaler 'gone'"),
+        ({"control_image": encoded(square())}, "needs its network"),
         ({"sampler_name": "PLMS"}, "no sampler"),
         ({"steps": "many"}, "steps: Input should be a valid integer"),
         ({"n_iter": 13, "batch_size": 5}, "limit of 64"),
@@ -141,8 +142,9 @@ def test_openai(server, demo):
     body = {key: value for key, value in OURS.items() if key not in ("width", "height")} | {"size": "64x64"}
     data = server.post("/v1/images/generations", body | {"model": "dall-e-2", "n": 2, "style": None}).json["data"]
     assert same_pixels(decoded(data[1]["b64_json"]), drawn(demo, seed=2))
-    refused = server.post("/v1/images/generations", body | {"stream": True})
-    assert refused.status == 400 and "stream" in refused.json["error"]["message"]
+    for field in "stream", "canny":
+        refused = server.post("/v1/images/generations", body | {field: True})
+        assert refused.status == 400 and field in refused.json["error"]["message"]
 
 
 def test_a_client_names_only_what_is_in_the_library(server, webui_folder, tmp_path):

@@ -13,7 +13,7 @@ from sdcli.errors import RequestError
 from sdcli.library.library import Library
 from sdcli.models.addons import open_ip_adapter, open_vision_encoder
 from sdcli.pictures.canny import HIGH, LOW, canny
-from sdcli.pictures.control_units import ADAPTER_MODULE, is_adapter_module
+from sdcli.pictures.control_units import ADAPTER_MODULE, MODES, MODULES, is_adapter_module
 from sdcli.pictures.formats import encode
 from sdcli.pictures.geometry import fitted
 from sdcli.pictures.reading import flattened, read_input
@@ -28,8 +28,6 @@ from sdcli.settings.declare import EncodedPicture
 
 router = APIRouter(prefix="/controlnet")
 
-_MODULES = {"none": "none", "canny": "canny", "invert": "invert", "invert (from white bg & black line)": "invert"}
-_MODES = {"Balanced": "balanced", "My prompt is more important": "prompt", "ControlNet is more important": "control"}
 _RESIZING = {"Just Resize": "stretch", "Crop and Resize": "crop", "Resize and Fill": "fill"}
 _UNION_TYPES = {
     "Unknown": "auto", "OpenPose": "pose", "Depth": "depth", "Soft Edge": "softedge", "Hard Edge": "canny",
@@ -96,11 +94,14 @@ def with_encoder(request: Request, library: Library) -> Request:
 
 
 def _unit(fields: object) -> Unit:
+    """One that is switched off may hold anything."""
+    if not isinstance(fields, dict):
+        raise Unsupported("Each ControlNet unit must be an object.")
     try:
-        return Unit.model_validate(fields)
+        return Unit.model_validate(fields if fields.get("enabled") else {})
     except ValidationError as error:
         fault = error.errors()[0]
-        raise Unsupported(f"A ControlNet unit's {'.'.join(map(str, fault['loc'][:1]))}: {fault['msg']}.") from None
+        raise Unsupported(f"A ControlNet unit's {fault['loc'][0]}: {fault['msg']}.") from None
 
 
 def _picture_of(unit: Unit, settings: Mapping[str, Any]) -> EncodedPicture:
@@ -117,7 +118,7 @@ def _picture_of(unit: Unit, settings: Mapping[str, Any]) -> EncodedPicture:
 
 
 def _control(unit: Unit, picture: EncodedPicture, settings: Mapping[str, Any]) -> dict[str, Any]:
-    if (preprocess := _MODULES.get(unit.module.lower())) is None:
+    if (preprocess := MODULES.get(unit.module.lower())) is None:
         raise Unsupported("A unit's `module` is none, canny, invert or ip-adapter. Send any other hint ready made.")
     # The engine crops a hint to the picture's proportions, and has fixed thresholds. Anything else is done here.
     thresholds, resizing = _thresholds(unit.threshold_a, unit.threshold_b), _choice("resize_mode", unit, _RESIZING)
@@ -133,7 +134,7 @@ def _control(unit: Unit, picture: EncodedPicture, settings: Mapping[str, Any]) -
             hint, preprocess = canny(hint, *thresholds), "none"
         picture = replace(picture, data=encode(hint, ".png", None))
     schedule = {"strength": unit.weight, "start": unit.guidance_start, "end": unit.guidance_end}
-    choices = {"mode": _choice("control_mode", unit, _MODES), "type": _choice("union_control_type", unit, _UNION_TYPES)}
+    choices = {"mode": _choice("control_mode", unit, MODES), "type": _choice("union_control_type", unit, _UNION_TYPES)}
     return {"net": unit.model, "image": picture, "preprocess": preprocess} | choices | schedule
 
 
@@ -190,7 +191,7 @@ def models(desk: AtDesk) -> dict[str, list[str]]:
 
 @router.get("/module_list")
 async def modules() -> dict[str, list[str] | dict[str, dict[str, Any]]]:
-    names = [*dict.fromkeys(_MODULES.values()), ADAPTER_MODULE]
+    names = [*dict.fromkeys(MODULES.values()), ADAPTER_MODULE]
     return {"module_list": names, "module_detail": {name: {"model_free": False, "sliders": []} for name in names}}
 
 

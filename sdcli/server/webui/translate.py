@@ -37,8 +37,8 @@ def settings_of_body(body: Common, options: Mapping[str, Any]) -> dict[str, Any]
     takes = {"scheduler": traits.scheduler, "eta": traits.eta is not None, "sde_noise": traits.is_sde}
     takes |= {"clip_skip": settings.get("clip_skip") != 1}
     for name, setting in SETTINGS.items():
-        if name in settings and not (takes.get(name, True) and setting.has_effect(settings)):
-            del settings[name]
+        if setting.names != "picture" and not (takes.get(name, True) and setting.has_effect(settings)):
+            settings.pop(name, None)
     if settings.get("only_masked"):
         settings.pop("resize_mode", None)  # as in webui
     _refuse_unsupported(fields, settings)
