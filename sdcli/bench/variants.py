@@ -159,7 +159,7 @@ def passes() -> Iterator[Named]:
     yield "norms", Graph({"group": layers.group_norm(x), "layer": layers.layer_norm(x)})
     wide = ops.concat(layers.conv(x, 88), layers.conv(x, 40))
     yield "group norm in one launch", Graph({"out": ops.silu(layers.group_norm(wide))})
-    yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 128, 128, 64)))})
+    yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 129, 128, 64)))})
     yield "copies", Graph({"joined": ops.concat(x, ops.silu(x)), "wrapped": ops.wrap(x, 1)})
     yield "repeated moments", Graph({"out": layers.group_norm(ops.repeat(layers.linear(x, 40), 4))})
     yield "shuffles", Graph({"out": ops.pixel_unshuffle(ops.pixel_shuffle(x, 2)[:, :, :, :8], 2)})
