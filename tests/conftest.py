@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,9 @@ for name in ("SDCLI_MODEL", "SDCLI_MODELS_DIR", "SDCLI_SERVER", "SDCLI_API_KEY")
 
 # Commands that tests start must run this checkout too, whatever is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+
+# A shell starts background jobs deaf to Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if sys.platform == "win32":
     import _winapi
