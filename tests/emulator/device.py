@@ -46,15 +46,21 @@ def _fingerprint():
     return hashlib.sha256(b"".join([*own, *sources().values(), platform.node().encode()])).digest()
 
 
-def _build(source, mode=ctypes.RTLD_LOCAL):
-    path = BUILD / f"{hashlib.sha256(_fingerprint() + source.encode()).hexdigest()[:24]}.so"
+def _compile(source, suffix, *options):
+    path = BUILD / f"{hashlib.sha256(_fingerprint() + source.encode()).hexdigest()[:24]}{suffix}"
     if not path.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=BUILD) as folder:
-            command = ["g++", *FLAGS, f"-I{FOLDER}", f"-I{SOURCE_FOLDER}", "-xc++", "-", "-o", f"{folder}/built"]
-            subprocess.run(command, input=source, text=True, check=True)
+            Path(folder, "source").write_text(source)
+            command = ["g++", *FLAGS, f"-I{FOLDER}", f"-I{SOURCE_FOLDER}", *options, "source", "-o", "built"]
+            subprocess.run(command, cwd=folder, check=True)
             Path(folder, "built").replace(path)
-    return ctypes.CDLL(str(path), mode)
+    return path
+
+
+def _build(source, mode=ctypes.RTLD_LOCAL):
+    precompiled = _compile("#include <cmath>", ".gch", "-c", "-xc++-header")  # or it takes a quarter of each build
+    return ctypes.CDLL(str(_compile(source, ".so", "-include", precompiled.with_suffix(""), "-xc++")), mode)
 
 
 @cache
