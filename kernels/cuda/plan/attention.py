@@ -35,7 +35,7 @@ def attend(
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
         keys = 32 if head > 80 and not is_large and card.arch < 80 else keys  # Turing's copies take registers too
         has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
-        # Turing's copies pass through registers. Beside a GeForce's slow products, small heads gain more by a third block.
+        # A second strip costs registers. Turing needs them for copies, and a GeForce's small heads for a third block.
         pays = card.arch >= 80 and (head >= 64 or not card.gains_by_half_sums)
         strips = _strips(card, q.batch * op.heads, q.width * slabs) if has_room and pays else 1
         kernel = _kernel("attention_portable", head, slabs, keys, strips, tied, card.gains_by_half_sums, extra)

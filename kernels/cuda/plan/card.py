@@ -19,7 +19,7 @@ class Card:
     multiprocessors: int
     mhz: int
     flop_per_clock: int  # of one multiprocessor's tensor cores, summing in fp32
-    half_flop_per_clock: int  # summing in fp16; 0 forbids that
+    half_flop_per_clock: int  # summing in fp16; 0 forbids that and Winograd
     bytes_per_us: float
     l2_bytes: int
     bus_bytes_per_s: float = 24 * GIB  # from pinned host memory

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 from sdcli.kernels.backend import Layer
 from sdcli.kernels.graph import Shape, Tensor
@@ -145,14 +145,16 @@ class Launch:
     starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done
     awaits: list[Transfer] = field(default_factory=list)  # copies that must arrive before it runs
 
-    def in_pieces(self, count: int) -> list[Self]:
-        """The same work in up to so many launches, if the kernel takes a `first_item`."""
+    def in_pieces(self, count: int, wave: int) -> list[Self]:
+        """The same work in up to so many launches of whole waves, if the kernel takes a `first_item`."""
         if count < 2 or "first_item" not in self.fields:
             return [self]
-        items, size = self.grid[0], ceil_div(self.grid[0], count)
+        items = cast(int, self.fields["items"])
+        size = ceil_div(items, count * wave) * wave
         return [
             replace(
-                self, grid=(min(size, items - first),), fields=self.fields | {"first_item": first}, starts=[],
+                self, grid=(min(self.grid[0], size, items - first), *self.grid[1:]), starts=[],
+                fields=self.fields | {"first_item": first, "items": min(first + size, items)},
                 awaits=[] if first else self.awaits,
             )
             for first in range(0, items, size)

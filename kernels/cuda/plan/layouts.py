@@ -22,6 +22,7 @@ from sdcli.kernels.weights import Bytes, Floats, Stored, Weight
 
 COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
 ALIGNMENT = 256
+OVERHANG = 128  # columns of weights that a ragged portable tile may read past the last
 WIDEST_TILE = 256  # a ragged tile reads its bias past the last column
 
 
@@ -191,7 +192,7 @@ class Matrix:
 
     @property
     def packed_bytes(self) -> int:
-        return self.phases * self.steps * self.columns * 128
+        return (self.phases * self.steps * self.columns + OVERHANG) * 128
 
     @cached_property
     def stays_quantized(self) -> bool:

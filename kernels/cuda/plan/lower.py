@@ -102,14 +102,14 @@ class Lowering:
         floor_us = estimates.floor_us(self._card, flop, nbytes, half_sums)
         return Layer(self._stage, self._name, method, detail, scratch, us / 1e3, floor_us / 1e3, flop, half_sums)
 
-    def _emit(self, kind: str | Layer, launch: Launch, nbytes: int = 0) -> None:
+    def _emit(self, kind: str | Layer, launch: Launch, nbytes: int = 0, bands: int = 1) -> None:
         """A name stands for a pass that reads and writes its output's size, unless `nbytes` says otherwise."""
         if isinstance(kind, str):
             out = launch.fields["out"]
             nbytes = nbytes or (4 * prod(out.shape) if isinstance(out, View) else 0)
             kind = self._layer(kind, estimates.pass_us(self._card, nbytes), nbytes)
         launch.layer, launch.result = kind, self._result
-        self._target += launch.in_pieces(ceil(kind.estimate_ms / LONGEST_LAUNCH_MS))
+        self._target += launch.in_pieces(ceil(kind.estimate_ms / bands / LONGEST_LAUNCH_MS), self._card.multiprocessors)
 
     def _use(self, layout: WeightLayout) -> Address:
         self.layouts[layout] = None
@@ -347,7 +347,7 @@ class Lowering:
             launches = multiply(card, problem, choice, *views, own, partials)
             launches[0].awaits, transfers = transfers, []
             for layer, launch in zip(layers, launches, strict=False):
-                self._emit(layer, launch)
+                self._emit(layer, launch, bands=len(bands))
             moments = moments and moments._replace(data=moments.data.plus(8 * parts * pairs))
         return result
 

@@ -63,8 +63,8 @@ def group_affine(groups: Groups) -> tuple[Launch, Address]:
 def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
     """Whether a group norm is one kernel. Each block then sums the moments in fp64, which only big chips do fast."""
     fits = shape.channels % 64 == 0 and shape.channels >= 10 * groups
-    pays = shape.pixels * shape.channels <= ONE_LAUNCH_ELEMENTS and card.flop_per_clock >= 2048 and card.arch != 87
-    return fits and pays
+    has_fast_doubles = card.flop_per_clock >= 2048 and card.arch in (80, 90, 100)
+    return fits and has_fast_doubles and shape.pixels * shape.channels <= ONE_LAUNCH_ELEMENTS
 
 
 def group_norm(groups: Groups, sources: Sequence[View], out: View, function: Function | None) -> Launch:

@@ -38,6 +38,7 @@ def multiply(
         column_tiles = ceil_div(problem.columns, tile.columns)
         shared_bytes = 512 + tile.columns * (24 + 128 * choice.steps(problem))
         blocks = (min(patches, ceil_div(THIN_BLOCKS * card.multiprocessors, column_tiles)), column_tiles)
+        fields |= dict(first_item=0, items=patches)
         return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
     if tile.kernel == "hopper":
         box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)

@@ -1,8 +1,8 @@
 // Flash attention on mma.sync, for sm_75 and later.
 //
-// Each of four warps keeps its queries in registers. Keys and values have one buffer each: values arrive while the
-// scores are computed, and the next keys while the values are consumed. Scores are fp32, and so are the outputs'
-// totals.
+// Each of four warps keeps its queries in registers. Unless tied, keys and values have one buffer each: values arrive
+// while the scores are computed, and the next keys while the values are consumed. Scores are fp32, and so are the
+// outputs' totals.
 #include "softmax.cuh"
 
 // Rows of `Width` channels. The odd pitch avoids bank conflicts. A last half slice is read whole, past its row.

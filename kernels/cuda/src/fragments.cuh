@@ -22,7 +22,7 @@ DEVICE void load_weights(u32 (&b)[4], u32 tile, int column, int slice) {
 DEVICE void mma16(float* d, const u32 (&a)[4], const u32 (&b)[4]) { mma(d, a, b[0], b[1]), mma(d + 4, a, b[2], b[3]); }
 DEVICE void mma16(u32* d, const u32 (&a)[4], const u32 (&b)[4]) { mma(d, a, b[0], b[1]), mma(d + 2, a, b[2], b[3]); }
 
-template <int Patches, bool HalfSums>
+template <int Patches, bool HalfSums, bool Haloed>
 struct PlainFragments {
   u32 a[4][Patches][4];  // for each slice of 16 channels
 
@@ -36,14 +36,17 @@ struct PlainFragments {
     }
   }
 
-  // Columns `first` to `first + Columns`. `fetch` starts the next copies: the sooner, the better.
+  // Columns `first` to `first + Columns`. `fetch` starts the next copies: at once if they bring input too, and else
+  // behind the first products, which then need not wait for its addresses.
   template <int Columns, int Width, typename Act>
   DEVICE void multiply(float (&sums)[Patches][Width], int first, u32 weights, Act fetch) const {
-    fetch();
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
       const int at = (first + column) / 2;
+      if (column == (Haloed && Columns > 16 ? 16 : 0)) fetch();
+#if __CUDA_ARCH__ < 900
       if (!HalfSums && column % 32 == 16) __syncwarp();  // or the compiler loads so far ahead that it spills
+#endif
       u32 b[4], partial[Patches][4] = {};
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {

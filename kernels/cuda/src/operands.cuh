@@ -114,18 +114,20 @@ struct WeightRing {
     return old;
   }
 
-  // `from` is this thread's vector of the first column, and `columns` exist from there on. Later taps are `onward`.
-  DEVICE void fetch(const half* from, int columns, const int (&onward)[Taps], bool all_taps) {
-    const u32 to = base + (Slots > 1 ? advance(filled) : 0) + 16 * threadIdx.x;
+  // A warp copies a quarter of each tap in one run, so that few addresses serve.
+  static DEVICE int own_bytes() { return threadIdx.x / 32 * (kTapBytes / 4) + threadIdx.x % 32 * 16; }
+  static DEVICE int place_of(int i) { return i / kRuns * kTapBytes + i % kRuns * 512; }
+
+  // `from` is this thread's first vector, and later taps are `onward`. A ragged tile reads past its last column.
+  DEVICE void fetch(const half* from, const int (&onward)[Taps], int wanted_taps) {
+    const u32 to = base + (Slots > 1 ? advance(filled) : 0) + own_bytes();
 #pragma unroll
     for (int i = 0; i < Taps * kRuns; ++i) {
-      const int tap = i / kRuns, column = i % kRuns * 16;
-      const half* vector = from + onward[tap] + 64 * column;
-      const bool wanted = ((Columns % 32 ? column : column & ~31) < columns) & (tap == 0 || all_taps);
+      const half* vector = from + onward[i / kRuns] + i % kRuns * 256;
       if constexpr (Slots == 1)
-        held[i] = load8_if(wanted, vector);
+        held[i] = load8_if(i / kRuns < wanted_taps, vector);
       else
-        copy_async(to + 16 * i * kRowBytes, vector, wanted);
+        copy_async(to + place_of(i), vector, i / kRuns < wanted_taps);
     }
   }
 
@@ -136,7 +138,7 @@ struct WeightRing {
       return base + advance(used);
     } else {
 #pragma unroll
-      for (int i = 0; i < Taps * kRuns; ++i) shared_at<uint4>(base + 16 * threadIdx.x + 16 * i * kRowBytes) = held[i];
+      for (int i = 0; i < Taps * kRuns; ++i) shared_at<uint4>(base + own_bytes() + place_of(i)) = held[i];
       return base;
     }
   }

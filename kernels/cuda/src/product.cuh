@@ -1,7 +1,7 @@
 // A matrix product as every method sees it: out[pixel, column] = sum over steps of A[pixel, step] W[column, step].
 //
 // Rows. Output pixels go in patches of 64, each inside one image. A patch is a rectangle of its own, or, for the
-//   direct method, an 8x8 part of a cell of two or four that share one haloed input tile.
+//   direct method, an 8x8 part of a cell of up to four that share one haloed input tile.
 // Steps. Up to four sources lie side by side, cut into chunks of 64 channels. The first are the convolution's, with a
 //   step for each tap of each chunk; the others feed a 1x1 shortcut, with one step a chunk.
 // Phases. A 3x3 window on a doubled image is four 2x2 windows on the small one, one for each output parity.

@@ -18,8 +18,7 @@ struct Block {
   static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
   using Winograd = WinogradSums<Columns>;
   using TileSums = Sums<Rows / 128, Columns, kHaloed>;  // of one warpgroup
-  static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloWidth = 18,
-                       kHaloPixels = kHaloWidth * (Rows / 16 + 2);
+  static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
   static constexpr int kInputBytes = ((kHaloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
   using TileTerms = Terms<Rows, Columns>;
@@ -209,6 +208,7 @@ struct Block {
     inputs.release();
   }
 
+  // Releasing an input needs no fence here: all that was read from it has fed a wgmma that is finished.
   DEVICE void add_winograd_steps(TileSums& sums, int warpgroup) {
     const int pair = 4 * warpgroup + threadIdx.x / 32 % 4;  // of output rows
     Winograd winograd = {sums.of_patch, 2 * pair * kHaloWidth + int(threadIdx.x % 16)};

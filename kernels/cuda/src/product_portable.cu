@@ -36,7 +36,7 @@ struct Block {
     const int width = kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
     const int height = kUpsamples ? 6 : kWinograd ? 10 : 7 * p.stride + p.window_height;
     halo = {corners[0], width, width * height, u32(65536 / width + 1)};
-    next_weights = weights_at(p, work, work.first_step - 1) + 8 * threadIdx.x;
+    next_weights = weights_at(p, work, work.first_step - 1) + Ring::own_bytes() / 2;
   }
 
   DEVICE int window_steps() const { return p.window_chunks * p.taps.value; }
@@ -47,18 +47,19 @@ struct Block {
     const int column = stage % Parts * kPartColumns, step_size = 64 * p.columns;
     if (column == 0 && !kWinograd) next_weights += step_size;
     if (column == 0 && kWinograd) {
+      // Steps count 3 a chunk where the weights hold 9 taps, or 2 where each phase holds 4.
       const int chunk = min(step_at(p, index).chunk, p.window_chunks);
       const int skipped = kUpsamples ? work.phase * p.steps + 2 * chunk : 6 * chunk;
-      next_weights = weights_at(p, work, index + skipped) + 8 * threadIdx.x;
+      next_weights = weights_at(p, work, index + skipped) + Ring::own_bytes() / 2;
     }
     const half* from = next_weights + 64 * column;
-    const int columns = index < work.end_step ? p.columns - work.column - column : 0;
+    const bool wanted = index < work.end_step && work.column + column < p.columns;
     if constexpr (kUpsamples)  // the lowest tap is in the phase below
-      ring.fetch(from, columns, {0, 2 * step_size, (2 + 4 * p.steps) * step_size}, true);
+      ring.fetch(from, {0, 2 * step_size, (2 + 4 * p.steps) * step_size}, 3 * wanted);
     else if constexpr (kWinograd)
-      ring.fetch(from, columns, {0, 3 * step_size, 6 * step_size}, index < window_steps());
+      ring.fetch(from, {0, 3 * step_size, 6 * step_size}, (index < window_steps() ? 3 : 1) * wanted);
     else
-      ring.fetch(from, columns, {0}, true);
+      ring.fetch(from, {0}, wanted);
   }
 
   DEVICE u32 input_of(int index) const { return inputs + u32(index) % kInputSlots * Rows * kRowBytes; }
@@ -113,7 +114,7 @@ struct Block {
       fragments.load(inputs, halo.width, step);
       return fragments;
     } else {
-      PlainFragments<kPatches, HalfSums> fragments;
+      PlainFragments<kPatches, HalfSums, kHaloed> fragments;
       fragments.load(input_of(index), [&](int patch, int row) {
         if (!kHaloed) return 64 * patch + row;
         return (row / 8 * p.stride + step.dy) * halo.width + (8 * patch + row % 8) * p.stride + step.dx;

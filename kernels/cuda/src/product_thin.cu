@@ -1,7 +1,7 @@
 // The direct method for inputs of up to 8 channels, where a step of 64 would be nearly all padding.
 //
 // A pixel is one vector, so two taps make the 16 channels of an mma, and L1 serves as the haloed tile. A block keeps
-// all weights of its `Columns`, packed 8 taps to a step, and takes patches in turn.
+// all weights of its `Columns`, packed 8 taps to a step, and takes patches in turn. Its items are patches.
 #include "epilogue.cuh"
 
 template <int Columns>
@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
   const u32 scratch = shared_base() + sizeof(terms), weights = scratch + Sums<1, Columns>::kScratchBytes;
   const int lane = threadIdx.x % 32, steps = (p.taps.value + 7) / 8;
   const View& source = p.sources[0];
-  Work work = {int(blockIdx.x), int(blockIdx.y) * Columns};
+  Work work = {p.first_item + int(blockIdx.x), int(blockIdx.y) * Columns};
 
   await_previous_kernel();
   for (int step = 0; step < steps; ++step)
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
   await_copies<0>();
   __syncthreads();
 
-  for (; work.patch < p.patches; work.patch += gridDim.x) {
+  for (; work.patch < p.items; work.patch += gridDim.x) {
     Sums<1, Columns> sums;
     sums.begin(p, work);
     const int row = threadIdx.x / 32 * 16 + lane / 4;

@@ -106,7 +106,9 @@ DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 
 // Copies 16 bytes, or writes zeros without reading.
 DEVICE void copy_async(u32 to, const void* from, bool wanted) {
 #if SDCLI_ARCH >= 80
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+               "l"(from), "r"(int(wanted))
+               : "memory");
 #else
   shared_at<uint4>(to) = wanted ? *static_cast<const uint4*>(from) : uint4{0, 0, 0, 0};
 #endif

@@ -10,9 +10,11 @@
 #include "fragments.cuh"
 #include "hopper.cuh"
 
+constexpr int kHaloWidth = 18;  // 16 pixels and their neighbours, in every haloed form
+
 template <int Columns>
 struct WinogradSums {
-  static constexpr int kHaloWidth = 18, kTiles = 12;  // of weights, in a chunk
+  static constexpr int kTiles = 12;  // of weights, in a chunk
   enum Products { kOuter, kMiddle, kShortcut };
 
   float (&sums)[2][Columns / 2];
@@ -86,9 +88,9 @@ struct WinogradSums {
   template <typename Ring>
   DEVICE void add_chunk(Ring& weights, u32 input, int chunk) {
 #pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const bool middle = (chunk + half) % 2;
-      if (half) butterfly(middle ? 0.5f : 1.f);
+    for (int pass = 0; pass < 2; ++pass) {
+      const bool middle = (chunk + pass) % 2;
+      if (pass) butterfly(middle ? 0.5f : 1.f);
       middle ? add<kMiddle>(weights, input, 0) : add<kOuter>(weights, input, 0);
     }
   }

@@ -62,18 +62,20 @@ def test_a_last_convolution_with_stacked_rows(cuda, method, circular, monkeypatc
 
 def test_long_launches_go_in_pieces(cuda, monkeypatch):
     graph = Blocks().unet(20, 24)
-    whole = FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest
+    card = replace(cuda.card, multiprocessors=2)
+    whole = FusedGraph(card, "test", graph, "auto", "fp16").fastest
     monkeypatch.setattr(lower, "LONGEST_LAUNCH_MS", 0.002)
-    pieces = FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest
+    pieces = FusedGraph(card, "test", graph, "auto", "fp16").fastest
     assert len(pieces.launches) > len(whole.launches) or cuda.card.is_hopper
     want, got = (results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph)) for plan in (whole, pieces))
     assert (got["out"] == want["out"]).all()
 
 
-def test_no_launch_nears_the_watchdog_without_tensor_cores():
+@pytest.mark.parametrize("graph, side", [("decoder_graph", 2048), ("encoder_graph", 4096)])
+def test_no_launch_nears_the_watchdog_without_tensor_cores(graph, side):
     name = "NVIDIA GeForce GTX 1650"
     card = Card(name, 75, 14, 1665, *tensor_rates(name, 75), 128e3, 2**20)
-    plan = FusedGraph(card, "test", load_model("seeded:sd1").decoder_graph(2048, 2048), "auto", "fp16").fastest
+    plan = FusedGraph(card, "test", getattr(load_model("seeded:sd1"), graph)(side, side), "auto", "fp16").fastest
     launches = Counter(id(launch.layer) for launch in plan.launches)
     assert max(layer.estimate_ms for layer in plan.layers) > 2000
     assert max(layer.estimate_ms / launches[id(layer)] for layer in plan.layers) < 500
