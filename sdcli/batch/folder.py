@@ -23,6 +23,7 @@ from sdcli.kernels.backend import Progress
 from sdcli.kernels.errors import Error
 from sdcli.pictures.formats import read_record
 from sdcli.pictures.names import folded
+from sdcli.pictures.reading import wider_limits
 
 _SAFE_NAME_LENGTH = 60  # characters that fit in a file's name on any disk
 
@@ -161,7 +162,7 @@ class OutputFolder:
 
 def _is_damaged(path: Path) -> bool:
     try:
-        with Image.open(path) as image:
+        with wider_limits, Image.open(path) as image:
             if image.format == "PNG":
                 image.verify()  # its checksums make decoding needless
             else:

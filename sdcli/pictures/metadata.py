@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from sdcli.errors import FileError
 from sdcli.pictures import parameters
 from sdcli.pictures.infotext import STEPS_LINE
-from sdcli.pictures.reading import name_of, opened
+from sdcli.pictures.reading import name_of, opened, wider_limits
 from sdcli.pictures.record import Record
 from sdcli.settings.declare import InputPicture
 from sdcli.settings.upscale import MAX_UPSCALED_SIDE
@@ -51,7 +51,7 @@ def read_metadata(source: InputPicture) -> Metadata:
 
 def metadata_from(data: bytes, label: str) -> Metadata:
     """From a picture's bytes, or from its `parameters` text alone."""
-    with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+    with wider_limits, suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return _from_texts(texts_of(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))), label)
     try:
         text = data.decode(json.detect_encoding(data))

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 from typing import NamedTuple
 
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
@@ -17,10 +18,32 @@ from sdcli.settings.upscale import MAX_UPSCALED_SIDE
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 
-# Pillow's limit of 1 MiB for a compressed chunk refuses the colour profiles of calibrated displays.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
-# It would not even open an upscaled picture's header. It refuses twice this many pixels.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_UPSCALED_SIDE**2 // 2)
+
+class _WiderLimits:
+    """Pillow would refuse a calibrated display's colour profile, and the header of an upscaled picture.
+
+    Its limits are global, so the host program gets its own back when the last thread has read.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._readers = Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._usual = chunk, pixels = PngImagePlugin.MAX_TEXT_CHUNK, Image.MAX_IMAGE_PIXELS
+                PngImagePlugin.MAX_TEXT_CHUNK = max(chunk, 32 << 20)
+                Image.MAX_IMAGE_PIXELS = pixels and max(pixels, MAX_UPSCALED_SIDE**2)
+            self._readers += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                PngImagePlugin.MAX_TEXT_CHUNK, Image.MAX_IMAGE_PIXELS = self._usual
+
+
+wider_limits = _WiderLimits()
 
 
 def is_picture(path: Path) -> bool:
@@ -33,7 +56,7 @@ def opened(source: InputPicture | io.BytesIO, *, side: int = MAX_SIDE) -> Iterat
     path = "standard input" if isinstance(source, io.BytesIO) else name_of(source)
     too_large = FileError(f"The picture {path} has more pixels than the limit of {side}x{side}. Scale it down first.")
     try:
-        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        with wider_limits, warnings.catch_warnings(action="ignore"), ExitStack() as stack:
             # Given a path, Pillow maps a raw TIFF, and gets a rotated one's rows wrong.
             image = stack.enter_context(source.open("rb")) if isinstance(source, Path) else source
             image = io.BytesIO(image.data) if isinstance(image, EncodedPicture) else image
