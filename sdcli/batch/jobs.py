@@ -28,6 +28,9 @@ class Job:
     output: str | None  # relative to the output folder
     extra: Mapping[str, object]  # columns that are no settings
 
+    def extension(self, usual: str) -> str:
+        return os.path.splitext(self.output)[1] if self.output else usual
+
 
 def read_jobs(
     source: str,
@@ -45,7 +48,7 @@ def read_jobs(
     for done, (line, row) in enumerate(rows, 1):
         with errors.on_line(line):
             job = _job(line, row, defaults)
-            check_format(os.path.splitext(job.output)[1] if job.output else extension, job.request, metadata)
+            check_format(job.extension(extension), job.request, metadata)
             jobs.append(job)
             pictures += job.request.batch_count - 1
         if pictures > MAX_PICTURES:

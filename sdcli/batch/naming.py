@@ -12,6 +12,8 @@ from sdcli.batch.manifest import Entry
 from sdcli.batch.tasks import Task
 from sdcli.errors import FileError
 from sdcli.pictures.names import FreeNames, NameTemplate
+from sdcli.pipeline.checker import Checker
+from sdcli.pipeline.choices import templates_of
 from sdcli.pipeline.engine import Engine
 from sdcli.request import SETTINGS, Request
 
@@ -21,7 +23,12 @@ def template_for(text: str, jobs: Sequence[Job]) -> NameTemplate:
 
 
 def renamed(
-    tasks: Sequence[Task], template: NameTemplate, engine: Engine, folder: Path, entries: Sequence[Entry]
+    tasks: Sequence[Task],
+    template: NameTemplate,
+    engine: Engine,
+    checker: Checker,
+    folder: Path,
+    entries: Sequence[Entry],
 ) -> list[Task]:
     """A picture that the manifest lists keeps its name. Any other gets one that is free, also on the disk."""
     names, listed = FreeNames(), {entry["file"]: entry["job"] for entry in entries}
@@ -32,7 +39,9 @@ def renamed(
 
     def name(task: Task, number: int) -> str:
         fields = {"seed": task.seed, "number": number, "model": engine.model.name, "line": task.line}
-        stem = template.stem(with_defaults(task.job.request), **(fields | dict(task.job.extra)))
+        varies = task.job.request.subseed_strength or templates_of(task.job.request)
+        request = checker.chosen(task.request) if varies else task.job.request
+        stem = template.stem(with_defaults(request), **(fields | dict(task.job.extra)))
         return names.take(stem, os.path.splitext(task.file)[1], lambda file: os.path.lexists(folder / file))
 
     return [
@@ -50,7 +59,7 @@ def _defaults_filler(engine: Engine, fields: Sequence[str]) -> Callable[[Request
         if not unset:
             return request
         with suppress(FileError):  # an input picture that cannot be read fails its job later
-            settled = settle(replace(request, prompt="", negative_prompt="", seed=0))
+            settled = settle(replace(request, prompt="", negative_prompt="", hires_prompt=None, seed=0))
             return replace(request, **{name: getattr(settled, name) for name in unset})
         return request
 

@@ -18,7 +18,7 @@ from sdcli.batch.line_errors import LineErrors
 from sdcli.kernels.backend import Progress
 from sdcli.models.containers.file import stamp
 from sdcli.models.model import Model
-from sdcli.pipeline.engine import Engine
+from sdcli.pipeline.checker import Checker
 from sdcli.request import Request
 from sdcli.settings.sampling import SEEDS
 
@@ -76,17 +76,17 @@ def run_key(model: Model, weight_type: str | None, metadata: bool) -> str:
     return ascii((model.name, record, weight_type, metadata))
 
 
-def check(jobs: Sequence[Job], engine: Engine, progress: Progress) -> list[Stamps]:
+def check(jobs: Sequence[Job], checker: Checker, extension: str, progress: Progress) -> list[Stamps]:
     """Tries each job's settings against the model, and finds its files. Input pictures are read only in their turn."""
 
     @cache
     def stamped(path: Path) -> tuple[str, int, int]:
         return path.name, *stamp(path)[1:]
 
-    stamps, errors, checker = [], LineErrors(), engine.checker()
+    stamps, errors = [], LineErrors()
     for done, job in enumerate(jobs, 1):
         with errors.on_line(job.line):
-            stamps.append([stamped(path) for path in checker.files(job.request)])
+            stamps.append([stamped(path) for path in checker.files(job.request, job.extension(extension))])
         progress("checking jobs", done, len(jobs))
     errors.raise_any()
     return stamps

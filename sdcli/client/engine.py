@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from PIL import Image, PngImagePlugin
 
 from sdcli.client.connection import Server, ServerError
+from sdcli.pictures.reading import wider_limits
 from sdcli.pictures.record import Record
 from sdcli.pipeline.choices import with_seeds
 from sdcli.pipeline.events import Listener, ProgressEvent
@@ -55,7 +56,7 @@ class RemoteEngine:
     def checker(self) -> Self:
         return self
 
-    def files(self, request: Request) -> None:
+    def files(self, request: Request, extension: str) -> None:
         """Raises if the request cannot run."""
         self.record(request, hashes=False)
 
@@ -88,8 +89,9 @@ class RemoteEngine:
 
 def read_png(text: str) -> tuple[Image.Image, bytes]:
     data = base64.b64decode(text)
-    image = PngImagePlugin.PngImageFile(io.BytesIO(data))  # Image.open would import every other reader
-    image.load()
+    with wider_limits:
+        image = PngImagePlugin.PngImageFile(io.BytesIO(data))  # Image.open would import every other reader
+        image.load()
     image.info = {key: value for key, value in image.info.items() if key == "icc_profile"}
     return image, data
 

@@ -95,13 +95,13 @@ def batch(
         manifest = Manifest(output, notice)
         with report.timing("load"):  # under Ray, this engine only reads headers and finds files
             engine = open_engine(loading if ray is None else loading | ON_CPU)
-            stamps = check(jobs, engine, bar)
+            stamps = check(jobs, checker := engine.checker(), extension, bar)
             report.device = engine.device.backend.name  # a missing GPU ends the run here, and does not fail each job
         shared = run_key(engine.model, settings.type, metadata)
         tasks = list(expand(jobs, stamps, run=shared, extension=extension, random_seed=manifest.random_seed))
         run = Run(
             OutputFolder(output, manifest, overwrite=overwrite, metadata=metadata),
-            renamed(tasks, template, engine, output, manifest.entries) if template else tasks,
+            renamed(tasks, template, engine, checker, output, manifest.entries) if template else tasks,
             on_picture=announce,
             on_failure=lambda failed: failure(f"Line {failed.line} failed: {failed.error}"),
             progress=bar,

@@ -179,9 +179,10 @@ class Earlier:
             return
         if source.role in SETTINGS and not rivals:  # an upscaler
             if source.role not in asked and (source.role in later.settings or not SETTINGS[source.role].needs):
-                instead = "Lanczos takes its place" if SETTINGS[source.role].words else "this one is not enlarged"
-                notice(
-                    f"That picture used the upscaler {source}. Without {SETTINGS[source.role].flag} FILE, {instead}."
+                flag, words = SETTINGS[source.role].flag, SETTINGS[source.role].words
+                raise FileError(
+                    f"{self.label} was made with the upscaler {source}. Give it with {flag}, or its folder with "
+                    f"--models-dir, or go without by {flag}={words[-1] if words else repr('')}."
                 )
             return
         if source.name.casefold() not in (other.name.casefold() for other in rivals):

@@ -83,6 +83,7 @@ def _generate(
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
     from sdcli.commands.sweep import sweep
+    from sdcli.pictures.formats import limits_size
 
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options, defaults | ({"batch_count": 1} if explore.sweep else {}))
@@ -101,10 +102,10 @@ def _generate(
         engine = place.engine(loading, previews=bool(explore.preview))
         asked = [options | values for values in swept.settings] if swept else [options]
         requests = [earlier.checked(engine, request, given) for request, given in zip(requests, asked, strict=True)]
-        if swept:  # so that its last picture cannot fail after all the others were made
+        if swept or limits_size(outputs.extension):  # so that nothing fails after the work
             checker = engine.checker()
             for request in requests:
-                checker.files(request)
+                checker.files(request, outputs.extension)
     count, hires = sum(each.batch_count for each in requests), any(each.hires for each in requests)
     previews = PreviewFile(explore.preview, engine.model.family.name, notice) if explore.preview else nullcontext()
     with previews as listen, PicturesBar(count, hires=hires) as bar:

@@ -39,10 +39,13 @@ class Outputs:
             check_format(self._destination.extension, each, not settings.no_metadata)
         self._destination.check()
 
+    @property
+    def extension(self) -> str:
+        return self._destination.extension if self._destination else ".png"
+
     def write(self, pictures: Iterable[Picture], model: str = "") -> dict[str, Any]:
         """Returns the files, as `--json` lists them. `model` is for `--name`."""
         settings, sweep = self._settings, self._sweep
-        extension = self._destination.extension if self._destination else ".png"
         sheet = ContactSheet(self._count, *(axis.labels for axis in (sweep.axes if sweep else ())))
         files: dict[str, Any] = {"images": []}
 
@@ -64,7 +67,7 @@ class Outputs:
 
         with Writer() as writer:
             for index, picture in enumerate(pictures):
-                encoder = partial(picture.encode, extension, metadata=not settings.no_metadata)
+                encoder = partial(picture.encode, self.extension, metadata=not settings.no_metadata)
                 writer.submit(encoder, partial(store, index, picture), picture.image.width * picture.image.height)
                 if self._has_sheet:
                     sheet.add(picture.image)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import product
 from math import prod
+from pathlib import PureWindowsPath
 from typing import Any
 
 from sdcli.errors import RequestError, suggestion
@@ -21,7 +22,8 @@ MAX_PICTURES = 1000
 _NUMBER = r"[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _RANGE = re.compile(rf"({_NUMBER})\s*-\s*({_NUMBER})\s*(?:\(\s*({_NUMBER})\s*\)|\[\s*([0-9]{{1,20}})\s*\])?")
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
-_PROMPTS = ("prompt", "negative_prompt")
+_PROMPTS = ("prompt", "negative_prompt", "hires_prompt")
+_MAY_BE_EMPTY = (*_PROMPTS, "upscale_model")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Axis:
     word: str | None = None  # the text in the prompts that each value replaces
 
     def label(self, value: object) -> str:
-        return f"{value or '(nothing)'}" if self.word else f"{self.key} {_as_text(value)}"
+        text = PureWindowsPath(str(value)).name if SETTINGS[self.key].names else _as_text(value)  # sheets get shared
+        return ("" if self.word else f"{self.key} ") + (text or "(nothing)")
 
     @property
     def labels(self) -> list[str]:
@@ -63,7 +66,7 @@ def sweep(
     if asked.get("batch_count", 1) > 1:
         raise RequestError("--sweep cannot go with --batch-count. Sweep the seed too, as in --sweep seed=1-4.")
     base = Request(**{name: value for name, value in {**defaults, **asked}.items() if name in (*_PROMPTS, "seed")})
-    prompts = {name: getattr(base, name) for name in _PROMPTS}
+    prompts = {name: getattr(base, name) for name in _PROMPTS if getattr(base, name) is not None}
     axes = [_axis(text, list(prompts.values())) for text in typed]
     names = [axis.word or axis.key for axis in axes]
     if len(set(names)) < len(names):
@@ -104,7 +107,7 @@ def _axis(text: str, prompts: Sequence[str]) -> Axis:
         setting = SETTINGS[key]
         if key == "batch_count" or setting.names == "picture":
             raise RequestError(f"{key} cannot be swept. Use a job file with sdcli batch.")
-        values = [value for item in items if item or key in _PROMPTS for value in _values(setting, item)]
+        values = [value for item in items if item or key in _MAY_BE_EMPTY for value in _values(setting, item)]
         if not values:
             raise RequestError(f"--sweep {key} has no values.")
         if key in ("seed", "subseed"):  # a random one is drawn now, so that its whole row or column shares it

@@ -108,7 +108,7 @@ def take_sources(pairs: Pairs) -> tuple[Source, ...]:
     found: dict[tuple[str, str], Source] = {}
     method = pairs.pop("hiresupscaler") if _NO_FILE.fullmatch(pairs.get("hiresupscaler", "")) else None
     if method is None and pairs.get("hiresupscaler"):
-        method = "Lanczos"  # stands in for a network, unless the user gives its file
+        method = "Lanczos"  # a record names no file, so the network's is looked for or given
     for role, name, digest in _named_files(pairs):
         name = re.sub(r"(?is)^.*[\\/]|\.(safetensors|sft|ckpt|gguf|pth?|bin)$", "", name.strip())
         if name or digest:

@@ -34,8 +34,12 @@ def check_format(extension: str, request: Request, metadata: bool) -> None:
         raise RequestError("The prompts are too long for a JPEG's metadata. Use PNG or WebP, or --no-metadata.")
 
 
+def limits_size(extension: str) -> bool:
+    return extension.lower() == ".webp"
+
+
 def check_size(extension: str, size: tuple[int, int]) -> None:
-    if _encoder(extension)["format"] == "WEBP" and max(size) > _WEBP_SIDE:
+    if limits_size(extension) and max(size) > _WEBP_SIDE:
         raise RequestError(f"A WebP holds up to {_WEBP_SIDE} pixels a side, not {max(size)}. Use PNG or JPEG.")
 
 

@@ -20,6 +20,8 @@ _BY_KEY: dict[str, dict[str | None, Fields]] = {}  # by folded key, then by the 
 for _setting in SETTINGS.values():
     if _webui := _setting.webui:
         _BY_KEY.setdefault(folded(_webui.key), {}).setdefault(_setting.needs, []).append((_setting, _webui))
+_FIRST_STRENGTH = "First pass strength"  # of an input, where a second pass has taken its key. webui has no such case
+_BY_KEY[folded(_FIRST_STRENGTH)] = {None: [(SETTINGS["strength"], Webui(_FIRST_STRENGTH))]}
 _KNOWN = {*_BY_KEY, *dialects.ALIASES, "model", "modelhash", "width", "height"}
 
 
@@ -37,6 +39,8 @@ def _pairs(record: Record) -> Iterator[tuple[str, object]]:
     values = dict(_written(_fields_for(key, record.settings), record.settings) for key in _BY_KEY)
     if record.settings.get("sampler") == "ddim":
         values["Eta DDIM"] = values.pop("Eta")
+    if not record.settings.get("hires"):
+        del values[_FIRST_STRENGTH]
     for key in _FIRST:
         yield key, values.pop(key)
     # Some readers split at every comma and colon, quoted or not.

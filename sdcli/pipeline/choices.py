@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from sdcli.errors import RequestError
+from sdcli.prompts.syntax import lora_tags
 from sdcli.prompts.templates import has_wildcards
 from sdcli.prompts.wildcards import Wildcards
 from sdcli.request import SETTINGS, Request
+from sdcli.settings.prompt import NO_NEGATIVE_LORA
 from sdcli.settings.sampling import RANDOM_SEEDS
 
 _PROMPTS = [name for name in SETTINGS if name.endswith("prompt")]
@@ -16,6 +19,14 @@ _PROMPTS = [name for name in SETTINGS if name.endswith("prompt")]
 def templates_of(request: Request) -> dict[str, Any]:
     """Its prompts that have wildcards, by their settings' names."""
     return {name: text for name in _PROMPTS if (text := getattr(request, name)) and has_wildcards(text)}
+
+
+def possible_loras(request: Request, wildcards: Wildcards) -> list[str]:
+    """The names that its wildcards can give. Raises if a tag is malformed or in the negative prompt, whatever the seed."""
+    tags = {name: wildcards.tags(text) for name, text in templates_of(request).items()}
+    if tags.get("negative_prompt"):
+        raise RequestError(NO_NEGATIVE_LORA)
+    return [*dict.fromkeys(tag.name for text in tags.values() for tag in lora_tags(text))]
 
 
 def with_seeds(request: Request) -> Request:

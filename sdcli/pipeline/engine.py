@@ -16,7 +16,7 @@ from sdcli.models.model import Model
 from sdcli.models.upscaler import upscaler_cache
 from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
-from sdcli.pipeline.choices import chosen, templates_of, without_wildcards
+from sdcli.pipeline.choices import chosen, possible_loras, templates_of, without_wildcards
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.drawing import Drawer, Drawing, Outcome
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
@@ -91,10 +91,13 @@ class Engine:
                 listen(event)
 
         drawer = Drawer(self.device, self.batch_size, self._model_options, emit)
+        wildcards = self._wildcards(self._notify)
         for _, alike in groupby(enumerate(requests), lambda placed: group_key(placed[1])):
-            yield from drawer.outcomes(self._drawings(alike, emit))
+            yield from drawer.outcomes(self._drawings(alike, wildcards, emit))
 
-    def _drawings(self, alike: Iterable[tuple[int, Request]], emit: Listener) -> Iterator[Drawing | Outcome]:
+    def _drawings(
+        self, alike: Iterable[tuple[int, Request]], wildcards: Wildcards, emit: Listener
+    ) -> Iterator[Drawing | Outcome]:
         """Requests of one key have the same input picture, which is read once."""
         repainting, about_input = None, list[str]()
         for place, request in alike:
@@ -104,7 +107,10 @@ class Engine:
                     repainting = repainting or read_repainting(request, self.model.settings.size, about_input.append)
                 for text in about_input:
                     notify(text)
-                for each in without_wildcards(request.located(self._library), self._wildcards(notify)):
+                wildcards = wildcards.telling(notify)
+                for name in possible_loras(request, wildcards):
+                    self._library.find("lora", name)
+                for each in without_wildcards(request.located(self._library), wildcards):
                     yield from self._drawings_of(place, each, repainting, report, notify)
                     report = Report()
             except Cancelled:
@@ -154,7 +160,7 @@ class Engine:
         return plan
 
     def checker(self) -> Checker:
-        return Checker(self.model, self._library, self._reader, self._wildcards(self._notify), self._notify)
+        return Checker(self.model, self._library, self._wildcards(self._notify), self._notify)
 
     def _job(self, settled: Settled) -> Job:
         steps = [*steps_for(settled, self._upscalers)]

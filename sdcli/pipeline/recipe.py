@@ -28,8 +28,7 @@ def steps_for(settled: Settled, upscalers: Callable[[str], Upscaler]) -> Iterato
     if repainting:
         yield Paste(repainting, is_idle=not draws)
     if request.upscale_model:
-        size = repainting.original.size if repainting and not second else (second or first).size
-        yield Upscale("upscale", upscalers(request.upscale_model), size, request, request.circular)
+        yield Upscale("upscale", upscalers(request.upscale_model), settled.size, request, request.circular)
 
 
 def _first_pass(settled: Settled) -> Iterator[Step]:

@@ -15,7 +15,7 @@ from sdcli.pipeline.repainting import Repainting, read_repainting
 from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Clock
 from sdcli.prompts.guidance import Guidance, GuidanceReader
-from sdcli.request import Request, checked
+from sdcli.request import SETTINGS, Request, checked
 from sdcli.sampling.names import sampler_named, scheduler_named, usual_scheduler
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels, Schedule
 from sdcli.sampling.traits import TRAITS
@@ -72,6 +72,13 @@ class Settled:
     repainting: Repainting | None
 
     @property
+    def size(self) -> tuple[int, int]:
+        """Of the finished picture, before any upscaler."""
+        if self.second:
+            return self.second.size
+        return self.repainting.original.size if self.repainting else self.first.size
+
+    @property
     def is_idle(self) -> bool:
         """Nothing of the input is to be repainted."""
         return self.repainting is not None and (self.request.strength == 0 or self.repainting.is_unmarked)
@@ -115,6 +122,8 @@ def settle(
     second = None
     if second_sampling:
         larger = sized(size, request.hires_width, request.hires_height, "The second pass", request.hires_scale)
+        if (request.hires_width or request.hires_height) and request.hires_scale != SETTINGS["hires_scale"].default:
+            notify("--hires-scale has no effect, since the second pass's size is given.")
         uncropped = None
         if request.hires_sizing == "webui":
             larger, uncropped = _as_webui(size, request.hires_width, request.hires_height, request.hires_scale)

@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,8 +84,11 @@ class _Name(NamedTuple):
 class PromptReader:
     """Tokenizes prompts for one model, putting embeddings in the place of their names."""
 
-    def __init__(self, model: Model, library: Library) -> None:
+    def __init__(self, model: Model, library: Library, *, remembers: bool = False) -> None:
+        """If it `remembers`, it looks for each file once, and so misses later changes."""
         self._model, self._library = model, library
+        self._listed = cache(library.embeddings) if remembers else library.embeddings
+        self._contents = lru_cache(_KEPT_EMBEDDINGS * remembers)(self._open)
         self._vectors = lru_cache(_KEPT_EMBEDDINGS)(partial(read_embedding, model=model))
         self._files: Sequence[Path] | None = None
         self._names: dict[int, list[_Name]] = {}
@@ -103,32 +107,35 @@ class PromptReader:
         return result._replace(chunks=pack([units(runs) for runs in prompt.sections]))
 
     def embeddings_in(self, text: str) -> list[WeightsFile]:
-        """As `read` finds them, with its errors, but quickly for a prompt that is short and plainly has none."""
+        """As `read` finds them, with its errors, but with no chunks for a prompt that is plainly short enough."""
+        if len(text.encode()) + text.count("BREAK") * CHUNK_TOKENS > _SAFE_BYTES:
+            return self.read(parse(text)).embeddings
         self._refresh_names()
-        needs_reading = "embedding:" in text or len(text.encode()) + text.count("BREAK") * CHUNK_TOKENS > _SAFE_BYTES
-        if self._names and not needs_reading:
-            runs = (run for section in parse(text).sections for run in section)
-            needs_reading = any(not self._names.keys().isdisjoint(tokenize(run.text)) for run in runs)
-        return self.read(parse(text)).embeddings if needs_reading else []
+        result = Tokenized([], [], [])
+        if self._names or "embedding:" in text:
+            for run in chain(*parse(text).sections):
+                self._units(run.text, {}, result)
+        return result.embeddings
 
     def _refresh_names(self) -> None:
-        if (files := self._library.embeddings()) is not self._files:
+        if (files := self._listed()) is not self._files:
             self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
 
-    def _units(self, text: str, bundled: Mapping[int, list[_Name]], result: Tokenized) -> Iterator[Sequence[Token]]:
-        for index, part in enumerate(_EXPLICIT_EMBEDDING.split(text)):
+    def _units(self, text: str, bundled: Mapping[int, list[_Name]], result: Tokenized) -> list[Sequence[Token]]:
+        units: list[Sequence[Token]] = []
+        for index, part in enumerate(_EXPLICIT_EMBEDDING.split(text) if "embedding:" in text else [text]):
             if index % 2:
-                yield self._from_file(part, result)
+                units.append(self._from_file(part, result))
                 continue
-            ids, position = tokenize(part), 0
-            while position < len(ids):
-                first, match = ids[position], None
-                if first in self._names or first in bundled:
-                    names = (*self._names.get(first, ()), *bundled.get(first, ()))
-                    match = self._longest([n for n in names if ids[position : position + len(n.ids)] == n.ids], result)
-                unit, length = match or ([first], 1)
-                yield unit
-                position += length
+            ids, done = tokenize(part), 0
+            for start in [at for at, first in enumerate(ids) if first in self._names or first in bundled]:
+                names = (*self._names.get(ids[start], ()), *bundled.get(ids[start], ()))
+                fitting = [name for name in names if start >= done and ids[start : start + len(name.ids)] == name.ids]
+                if match := fitting and self._longest(fitting, result):
+                    units += [*zip(ids[done:start]), match[0]]
+                    done = start + match[1]
+            units += zip(ids[done:])
+        return units
 
     def _longest(self, names: list[_Name], result: Tokenized) -> tuple[list[Token], int] | None:
         """The vectors of the longest name that fits the model, and how many tokens it takes."""
@@ -141,10 +148,13 @@ class PromptReader:
         return None
 
     def _from_file(self, name: str, result: Tokenized) -> list[Token]:
-        contents = open_file(self._library.find("embedding", name, prefer=self._fits))
+        contents = self._contents(name)
         vectors = self._vectors(contents)
         result.embeddings.append(contents.file)
         return vectors
+
+    def _open(self, name: str) -> Contents:
+        return open_file(self._library.find("embedding", name, prefer=self._fits))
 
     def _fits(self, path: Path) -> bool:
         """Users keep one name for several families, in a folder for each."""

@@ -80,7 +80,14 @@ def newly_syntax(prompt: str, negative: str) -> list[str]:
 
 
 def lora_tags(text: str) -> list[LoraTag]:
-    return [_lora_tag(tag) for tag in _TAG.finditer(text)]
+    return [_lora_tag(tag[0]) for tag in _TAG.finditer(text)]
+
+
+def split_tags(text: str) -> tuple[list[str], str]:
+    """Its LoRA tags as typed, and the one that it leaves unfinished at its end."""
+    tags = [*_TAG.finditer(text)]
+    half = tags.pop()[0] if tags and not tags[-1][3] and tags[-1].end() == len(text) else ""
+    return [tag[0] for tag in tags], half
 
 
 def with_lora_renamed(text: str, old: str, new: str) -> str:
@@ -91,7 +98,10 @@ def with_lora_renamed(text: str, old: str, new: str) -> str:
     return _TAG.sub(renamed, text)
 
 
-def _lora_tag(tag: re.Match[str]) -> LoraTag:
+@lru_cache(1024)
+def _lora_tag(typed: str) -> LoraTag:
+    tag = _TAG.match(typed)
+    assert tag is not None
     if tag[1].lower() == "hypernet":
         raise RequestError(f"Hypernetworks are not supported. Take {tag[0][:80]} out of the prompt.")
     name, *arguments = (part.strip() for part in tag[2].split(":"))

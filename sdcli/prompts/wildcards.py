@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sdcli.errors import FileError, RequestError, suggestion
 from sdcli.files import failing_as
 from sdcli.library.listing import folded
+from sdcli.prompts.possible_tags import TagFinder
 from sdcli.prompts.templates import Choice, Named, Template, check_depth, parse_template
 
 MAX_GROWTH = 20_000  # characters, as for a typed prompt
@@ -39,10 +40,21 @@ class Wildcards:
         self._folder, self._notify = folder, notify
         self._lines: dict[str, list[Template]] = {}
         self._file_bounds: dict[str, _Bounds] = {}
+        self._tag_finder = TagFinder(self._lines)
+
+    def telling(self, notify: Callable[[str], None]) -> "Wildcards":
+        """For the next request of a set. It starts afresh only if that request could otherwise miss a notice."""
+        self._notify = notify
+        return self if all(self._lines.values()) else Wildcards(self._folder, notify)
 
     def files(self, text: str) -> list[Path]:
         """The files that any seed can read. Raises if any seed would fail."""
         return sorted(self._bounds(parse_template(text), (), 0).files)
+
+    def tags(self, text: str) -> str:
+        """The LoRA tags that any seed can give, one after another."""
+        self._bounds(template := parse_template(text), (), 0)
+        return "".join(sorted(self._tag_finder.tags(template)))
 
     def choose(self, text: str, seed: int) -> str:
         self._bounds(template := parse_template(text), (), 0)

@@ -6,6 +6,8 @@ from sdcli.prompts.syntax import parse
 from sdcli.prompts.templates import has_wildcards
 from sdcli.settings.declare import Group, Setting, Webui
 
+NO_NEGATIVE_LORA = "A LoRA changes the whole model, so its tag belongs in the prompt, not the negative."
+
 
 @dataclass(frozen=True, kw_only=True)
 class PromptSettings(Group):
@@ -30,4 +32,4 @@ class PromptSettings(Group):
         if not has_wildcards(self.prompt):  # or else it is checked once they are chosen
             parse(self.prompt)
         if not has_wildcards(self.negative_prompt) and parse(self.negative_prompt).loras:
-            raise RequestError("A LoRA changes the whole model, so its tag belongs in the prompt, not the negative.")
+            raise RequestError(NO_NEGATIVE_LORA)

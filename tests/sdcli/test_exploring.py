@@ -185,3 +185,13 @@ def test_show_draws_the_picture_and_leaves_standard_output_alone(cli, monkeypatc
     run = cli(*DRAW, "--show", "--json")
     upper = [[*map(int, colour)] for colour in re.findall(r"48;2;(\d+);(\d+);(\d+)", run.err)]
     assert upper == pixels(run.json["images"][0]["path"])[::2].reshape(-1, 3).tolist()
+
+
+def test_a_swept_word_is_replaced_in_the_second_pass_too_and_labels_hold_no_path():
+    asked = {"prompt": "a fox", "hires": True, "hires_prompt": "a large fox"}
+    swept = sweep(["fox=owl", "upscale_model=,/home/me/x2.pth"], asked, {}, request_from)
+    assert [(each.hires_prompt, each.upscale_model) for each in swept.requests] == [
+        ("a large owl", ""),
+        ("a large owl", "/home/me/x2.pth"),
+    ]
+    assert swept.axes[1].labels == ["upscale_model (nothing)", "upscale_model x2.pth"]

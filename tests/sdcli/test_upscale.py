@@ -98,6 +98,7 @@ def test_settings_are_read_from_a_result_too_large_for_an_input(cli):
     Image.new("1", (16384, 16384)).save("large.png", pnginfo=texts, compress_level=1)
 
     assert cli("inspect", "large.png", "--json").json["settings"]["steps"] == 3
+    assert (Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK) == (2**30 // 12, 2**20)  # as Pillow set them
     assert "limit of 8192x8192" in " ".join(cli(*UPSCALE, "-i", "large.png").err.split())
 
 
@@ -234,16 +235,19 @@ def test_the_hires_prompts_loras_replace_the_first():
     assert [source.role for source in picture.record().sources] == ["model", "lora"]
 
 
-def test_from_repeats_it_given_the_files_and_says_so_without(cli):
+def test_from_repeats_it_given_the_files_and_stops_without(cli):
     models = ["--hires-upscaler", Path("x2.safetensors").absolute(), "--upscale-model", "x2.safetensors"]
     own = ["--hires", "--hires-width", 72, "--hires-prompt", 'a "cat", red', "--hires-sampler", "euler"]
     assert cli(*TXT2IMG, *own, *models, "-o", "a.png").status == 0
 
     again = cli("txt2img", "-m", "demo", "--from", "a.png", *models, "-o", "b.png", "--json")
-    without = cli("txt2img", "-m", "demo", "--from", "a.png", "--json")
+    repeat = ["txt2img", "-m", "demo", "--from", "a.png", "--json"]
 
     assert same_pixels(Image.open("a.png"), Image.open("b.png")) and "upscaler" not in again.err
-    assert sum("used the upscaler x2" in notice for notice in without.json["notices"]) == 2
+    assert "go without by --hires-upscaler=lanczos" in cli(*repeat).json["error"]
+    assert "go without by --upscale-model=''" in cli(*repeat, "--hires-upscaler=lanczos").json["error"]
+    without = cli(*repeat, "--hires-upscaler=lanczos", "--upscale-model=").json["images"][0]["path"]
+    assert Image.open(without).width == 72
     metadata = read_metadata(Path("a.png"))
     assert "safetensors" not in metadata.parameters + metadata.ours
     (from_text, unhonoured), (whole, _) = parameters.read(metadata.parameters), metadata.record()
@@ -282,3 +286,40 @@ def test_a_batch_checks_its_upscalers_first_and_follows_their_files(cli, demo):
 
     assert "none.pth does not exist" in error and "the limit is 16384" in error
     assert Path("x2.safetensors") in demo.checker().files(replace(FOX, **jobs[0]))
+
+
+def test_a_result_too_large_for_a_webp_is_refused_before_any_work(cli):
+    Image.new("RGB", (4096, 64)).save("wide.png")
+    Path("jobs.txt").write_text("a fox")
+    common = ["-m", "demo", "--upscale-model", "seeded:compact", "--steps", 1000]
+
+    results = [
+        cli("txt2img", *common, "-p", "a fox", "-W", 2048, "--hires", "-o", "a.webp"),
+        cli("img2img", *common, "-p", "a fox", "-i", "wide.png", "--name", "{seed}.webp"),
+        cli("batch", "jobs.txt", *common, "-W", 4096, "--format", "webp", "-o", "out"),
+    ]
+
+    assert all("16383 pixels a side, not 16384" in " ".join(each.err.split()) for each in results)
+
+
+def test_the_text_holds_both_strengths_of_a_repainting_with_a_second_pass():
+    strengths = {"strength": 0.5, "hires_denoising_strength": 0.3}
+    request = replace(FOX, init_img="in.png", hires=True, **strengths)
+
+    record, unhonoured = parameters.read(parameters.write(Record(request.recorded())))
+
+    assert strengths.items() <= record.settings.items() and not unhonoured
+    assert "First pass" not in parameters.write(Record(replace(request, hires=False).recorded()))
+
+
+def test_a_scale_that_a_size_overrules_gets_a_notice():
+    notices = []
+    sdcli.load("demo", device="cpu", notify=notices.append).settle(
+        replace(FOX, hires=True, hires_scale=3, hires_width=80)
+    )
+    assert any("--hires-scale has no effect" in notice for notice in notices)
+
+
+def test_a_check_does_not_take_a_small_input_for_one_of_the_models_size(demo):
+    request = sdcli.Request(init_img="small.png", hires=True, hires_scale=8, upscale_model="seeded:compact")
+    assert Path("small.png") in sdcli.load("seeded:sdxl", device=demo.device).checker().files(request)

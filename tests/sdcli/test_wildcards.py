@@ -128,3 +128,47 @@ def test_a_batch_checks_wildcards_first_and_follows_their_files(cli):
     assert [len(cli(*batch).json["images"]) for _ in range(2)] == [2, 0]
     folder(loop="panda")
     assert [image["line"] for image in cli(*batch).json["images"]] == [2]
+
+
+@pytest.mark.parametrize(
+    ("text", "tags"),
+    [
+        ("{a|b <lora:x>} <3 <lora:y:1>", "<lora:x><lora:y:1>"),
+        ("<lora:ink_{a|b}:{0.5|1}>", "<lora:ink_a:0.5><lora:ink_a:1><lora:ink_b:0.5><lora:ink_b:1>"),
+        ("<lora:__names__> __tagged__", "<lora:deep><lora:p><lora:q>"),
+        ("{0::<lora:never>|a}", ""),
+    ],
+)
+def test_the_tags_of_all_seeds(text, tags):
+    assert Wildcards(folder(names="p\nq", tagged="a\n{b|<lora:deep>}"), print).tags(text) == tags
+
+
+def test_a_tag_of_countless_spellings_is_left_to_its_seed():
+    assert Wildcards(None, print).tags("<lora:" + "{a|b}" * 99 + "> <lora:x>") == "<lora:x>"
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("-p", "no LoRA 'absent'"), ("-n", "not the negative"), ("--hires-prompt", "no LoRA")]
+)
+def test_a_lora_that_another_seed_would_miss_is_refused(cli, option, message):
+    Path("jobs.txt").write_text("a fox")
+    rare = [*QUICK, "--hires", option, "{999::a|<lora:absent>}", "--json"]
+    assert message in cli("txt2img", "-p", "a fox", *rare).json["error"]
+    if option != "-p":
+        assert message in cli("batch", "jobs.txt", "-o", "out", *rare).json["error"]
+
+
+def test_a_batch_names_files_by_their_choices(cli):
+    Path("jobs.txt").write_text("{a|b|c|d|e}")
+    cli("batch", "jobs.txt", *QUICK, "-s", 1, "-b", 2, "--name", "{seed}-{prompt}", "-o", "out")
+    assert sorted(path.name for path in Path("out").glob("*.png")) == ["1-c.png", "2-a.png"]
+
+
+def test_requests_in_a_row_read_a_file_once_and_each_get_their_notices():
+    wildcards, notices = Wildcards(folder(animal="fox"), print), []
+    wildcards.choose("__animal__", 1)
+    folder(animal="owl")
+    assert wildcards.telling(print).choose("__animal__", 1) == "fox"
+    for _ in range(2):
+        wildcards.telling(notices.append).choose("__absent__", 1)
+    assert len(notices) == 2
