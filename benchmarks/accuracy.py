@@ -7,6 +7,9 @@ Needs torch, diffusers and transformers, and no network. diffusers runs on the G
 """
 
 import argparse
+import ctypes
+import gc
+import platform
 import shlex
 import subprocess
 import sys
@@ -181,6 +184,9 @@ def main(arguments: argparse.Namespace, scratch: Path) -> int:
             runs[f"{name} {options}"] = command + shlex.split(options), path, reference
         del case
     del pipeline
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # it keeps what torch has freed, and sdcli needs the room
+        ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.empty_cache()
 
     failures = 0
