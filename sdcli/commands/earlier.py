@@ -13,7 +13,7 @@ from sdcli.commands.pipes import PIPE
 from sdcli.errors import FileError, RequestError
 from sdcli.files import failing_as
 from sdcli.pictures.record import Record, Source
-from sdcli.prompts.syntax import newly_syntax
+from sdcli.prompts.syntax import lora_tags, newly_syntax
 from sdcli.prompts.templates import with_plain_braces
 from sdcli.request import SETTINGS, Request, checked, not_overruled, request_from
 from sdcli.sampling.names import usual_scheduler
@@ -115,6 +115,13 @@ class Earlier:
         usual = usual_scheduler(settings["sampler"].split()[0], zero_snr=False) if settings.get("sampler") else None
         return settings.get("scheduler") != usual if chose is None else chose
 
+    @property
+    def _lacks_tags(self) -> bool:
+        """Some tools list LoRAs beside the prompt."""
+        prompts = (self.record.settings.get(name) or "" for name in ("prompt", "hires_prompt"))
+        names = {tag.name for prompt in prompts for tag in lora_tags(prompt)}
+        return len(names) < sum(source.role == "lora" for source in self.record.sources)
+
     def _for_command(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         """A record names no input picture, but has the settings that need one."""
         settings = dict(self.record.settings)
@@ -191,8 +198,7 @@ class Earlier:
                     f"{self.label} was made with the embedding {source}, which is not here. "
                     "Give its folder with --embd-dir, or prompts without it."
                 )
-            has_too_few = len(rivals) < sum(other.role == "lora" for other in self.record.sources)
-            if source.role == "lora" and has_too_few and "prompt" not in asked:
+            if source.role == "lora" and "prompt" not in asked and self._lacks_tags:
                 raise FileError(
                     f"{self.label} was made with the LoRA {source}, and its prompt has no tag for it. "
                     "Give the prompt with -p: with <lora:FILE:WEIGHT> in it, or as it is to go without."
@@ -238,7 +244,7 @@ def _saved_controls(record: Record, asked: Mapping[str, Any], saved: Mapping[str
 
 
 def _encoded(settings: Mapping[str, Any]) -> Iterator[str]:
-    yield settings["prompt"]
+    yield from (settings["prompt"], settings.get("hires_prompt") or "")
     if settings["cfg_scale"] != 1:
         yield settings["negative_prompt"]
 

@@ -251,3 +251,15 @@ def test_what_is_absent_stops_the_run_and_what_differs_is_said_first(cli, monkey
 
 def signal_ctrl_c():
     raise KeyboardInterrupt
+
+
+def test_the_files_of_a_second_pass_are_needed_only_with_it(cli):
+    save_lora("ink.safetensors")
+    Path("a.txt").write_text(
+        "a fox\nSteps: 1, Seed: 1, Size: 64x64, Hires upscale: 1, Denoising strength: 0.5, "
+        'Hires prompt: "a fox, mine <lora:ink>", Lora hashes: "ink: 0123456789ab", TI hashes: "mine: 0123456789ab"'
+    )
+    repeat = ["txt2img", "-m", "demo", "--from", "a.txt", "--json"]
+
+    assert "the embedding mine" in cli(*repeat).json["error"]
+    assert cli(*repeat, "--no-hires").status == 0
