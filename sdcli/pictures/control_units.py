@@ -22,6 +22,13 @@ ADAPTER_MODULE = "ip-adapter-auto"
 _UNIT = re.compile(r"controlnet\d{0,2}")
 _MODEL = re.compile(r"(?P<name>.*?)(?: ?\[(?P<hash>[0-9a-f]*)\])?", re.DOTALL)
 _THRESHOLDS = {"Threshold A": "100", "Threshold B": "200"}
+_WHOLE_RANGE = {"Guidance Start": "0", "Guidance End": "1"}
+_FIXED = {"Resize Mode": "Crop and Resize", "Hr Option": "Both"}
+_RESPELLED = {  # some versions write a choice's number, or its name in their code
+    "Resize Mode": {"1": "Crop and Resize", "ResizeMode.INNER_FIT": "Crop and Resize"},
+    "Hr Option": {"HiResFixOption.BOTH": "Both"},
+    "Control Mode": {str(number): label for number, label in enumerate(MODES)},
+}
 
 
 def is_adapter_module(name: str) -> bool:
@@ -56,11 +63,17 @@ def take(pairs: dict[str, str]) -> tuple[dict[str, Any], list[Source], list[str]
     for key in [key for key in pairs if _UNIT.fullmatch(key)][: MAX_CONTROLS + 1]:
         items = (item.partition(":") for item in pairs.pop(key).split(","))
         unit = {folded(name).replace("preprocessor", "module"): value.strip() for name, _, value in items}
+        for label, spellings in _RESPELLED.items():
+            if (spelled := unit.get(folded(label), "")) in spellings:
+                unit[folded(label)] = spellings[spelled]
         model = _MODEL.fullmatch(unit.get("model", "")[:300])
+        is_adapter = is_adapter_module(module := unit.get("module", ""))
         if not model or model["name"] in ("", "None"):  # such as "reference", which is no network
-            unhonoured.append(f"ControlNet Module: {unit.get('module', '')[:60]}")
+            unhonoured.append(f"ControlNet Module: {module[:60]}")
             continue
-        is_adapter = is_adapter_module(unit.get("module", ""))
+        if is_adapter and "ip_adapter_strength" in settings:
+            unhonoured.append(f"a further IP-Adapter: {model['name'][:60]}")
+            continue
         sources.append(Source("ip_adapter" if is_adapter else "control_net", model["name"], model["hash"] or ""))
         for field in ["strength"] if is_adapter else _KEYS:
             name, text = f"{'ip_adapter' if is_adapter else 'control'}_{field}", unit.get(folded(_KEYS[field]))
@@ -71,7 +84,8 @@ def take(pairs: dict[str, str]) -> tuple[dict[str, Any], list[Source], list[str]
                 value = SETTINGS[name].check(default)
                 unhonoured.append(f"ControlNet {_KEYS[field]}: {str(text)[:60]}")
             settings[name] = value if is_adapter else settings.get(name, ()) + value
-        for label, ours in _THRESHOLDS.items() if unit.get("module") == "canny" else ():
+        fixed = _FIXED | (_WHOLE_RANGE if is_adapter else _THRESHOLDS if module == "canny" else {})
+        for label, ours in fixed.items():
             if (theirs := unit.get(folded(label), ours)).removesuffix(".0") != ours:
                 unhonoured.append(f"ControlNet {label}: {theirs[:60]}")
     return settings, sources, unhonoured

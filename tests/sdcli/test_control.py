@@ -197,8 +197,9 @@ def test_webuis_text_holds_every_unit(demo):
 def test_webuis_own_units():
     read, unhonoured = parameters.read(
         'a fox\nSteps: 20, Seed: 1, ControlNet 0: "Module: openpose_full, Model: pose [cab727d4], Weight: 0.8, '
-        'Resize Mode: Crop and Resize, Control Mode: My prompt is more important", '
-        'ControlNet 1: "Module: ip-adapter_clip_h, Model: ip-adapter_sd15 [6a3f6166], Weight: 0.5"'
+        'Resize Mode: 1, Control Mode: 1, Hr Option: HiResFixOption.BOTH", '
+        'ControlNet 1: "Module: ip-adapter_clip_h, Model: ip-adapter_sd15 [6a3f6166], Weight: 0.5, Guidance End: 0.8, '
+        'Hr Option: Low res only", ControlNet 2: "Module: CLIP-ViT-H (IPAdapter), Model: face, Weight: 1"'
     )
     assert [source[:2] for source in read.sources] == [("control_net", "pose"), ("ip_adapter", "ip-adapter_sd15")]
     assert [read.settings[key] for key in ("control_strength", "control_mode", "ip_adapter_strength")] == [
@@ -206,7 +207,10 @@ def test_webuis_own_units():
         ("prompt",),
         0.5,
     ]
-    assert unhonoured == ["ControlNet Module: openpose_full"]
+    assert unhonoured == [
+        "ControlNet Module: openpose_full", "ControlNet Hr Option: Low res only", "ControlNet Guidance End: 0.8",
+        "a further IP-Adapter: face",
+    ]  # fmt: skip
 
 
 def test_jobs_bring_their_own_hints_and_a_changed_one_is_drawn_again(cli):
