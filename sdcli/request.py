@@ -69,7 +69,10 @@ def checked(name: str, value: object) -> Any:
 
 def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Request:
     """Settings over defaults, such as a picture's or a batch's. A setting that would have no effect is an error."""
-    request = Request(**not_overruled(defaults or {}, asked) | dict(asked))
+    usual = not_overruled(defaults or {}, asked)
+    if not SETTINGS["only_masked"].has_effect({**usual, **asked}):  # the one setting that fails where it is idle
+        usual.pop("only_masked", None)
+    request = Request(**usual | dict(asked))
     check_effect(asked, [request])
     return request
 

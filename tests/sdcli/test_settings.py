@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from sdcli import Request
 from sdcli.commands.options import Given, offer, spread
 from sdcli.errors import RequestError
+from sdcli.request import request_from
 from sdcli.settings.declare import Group, InputPicture, Setting
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import TINY, same_pixels
@@ -57,3 +58,9 @@ def test_pillow_images_serve_as_their_files(demo):
         from_files, from_images = (demo.generate(Request(**TINY, **each)).pictures[0] for each in inputs)
         assert photograph.getexif()[ExifTags.Base.Orientation] == 6 and "exif" in photograph.info
     assert same_pixels(from_files.image, from_images.image) and from_files.encode() == from_images.encode()
+
+
+def test_a_default_of_only_masked_waits_for_a_mask():
+    saved, asked = {"only_masked": True, "mask_padding": 8}, {"init_img": "in.png"}
+    assert not request_from(asked | {"outpaint": "8,8,8,8"}, saved).only_masked
+    assert request_from(asked | {"mask": "mask.png"}, saved).only_masked
