@@ -1,9 +1,9 @@
 """Time sdcli and diffusers on the same card, and print the performance page's table.
 
     python -m benchmarks.compare                                  # the four headline rows
-    python -m benchmarks.compare sd1:512x768 vae:512x768 --peers eager --archs native
-    python -m benchmarks.compare sd1+control:512x512 sdxl+control:1024x1024 --archs native
-    python -m benchmarks.compare sd1+batch:512x512 --archs native  # 8 pictures at once
+    python -m benchmarks.compare sd1:512x768 vae:512x768 --peers eager
+    python -m benchmarks.compare sd1+control:512x512 sdxl+control:1024x1024
+    python -m benchmarks.compare sd1+batch:512x512  # 8 pictures at once
     python -m benchmarks.compare --load times.json --chart docs/speed.svg
 
 Everything warms up at once, since compiling is work for the CPU. Then each is timed alone, on a quiet card.
@@ -145,7 +145,7 @@ def main() -> None:
         help="sd1, sdxl, vae or esrgan, and a size",
     )
     add("--peers", nargs="*", choices=("eager", "compiled"), default=["eager", "compiled"], help="default: both")
-    add("--archs", nargs="*", default=["native", "sm_86"], help="our kernels; default: native sm_86")
+    add("--archs", nargs="*", default=["native"], help="our kernels; default: native")
     add("--repeats", type=int, choices=range(1, 10), default=1, metavar="N", help="runs of sdcli, for a median")
     add("--warm-up-limit", type=float, default=300, metavar="S", help="drop a peer that takes longer; default: 300")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu goes with --archs native")

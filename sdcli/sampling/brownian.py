@@ -18,7 +18,7 @@ from sdcli.sampling.noise import joint_draws
 
 _DIGITS = 6  # of the sigmas that the tree tells apart
 _POOL = 24  # torchsde's words of entropy
-_THREADS = min(os.cpu_count() or 1, 8)
+_THREADS = min(os.cpu_count() or 1, 4)  # more only wait for Python's lock
 _CELLS_AT_ONCE = 2**14  # on a thread: enough that it seldom waits for Python's lock, and few enough for its cache
 
 _Place = tuple[int, ...]  # a node's index and depth, or nothing for the whole span
