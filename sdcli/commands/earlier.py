@@ -49,6 +49,10 @@ class Earlier:
         record, unhonoured = found
         if unhonoured:
             notice(f"sdcli cannot honour these settings of {label}: {'; '.join(unhonoured[:40])}.")
+        if metadata.postprocessing or _is_larger_than_drawn(metadata.size, record):
+            notice(
+                f"{label} was enlarged after it was drawn, and --from leaves that out. Repeat it with sdcli upscale."
+            )
         earlier = cls(record, label)
         controls = _saved_controls(record, asked, saved)
         left_open = {name: value for name, value in saved.items() if name in controls or not _is_implied(name, record)}
@@ -218,6 +222,18 @@ def _is_implied(name: str, record: Record) -> bool:
         return True
     is_with_sampler = name in ("scheduler", "eta") and "sampler" in record.settings
     return is_with_sampler or (setting.webui is not None and setting.webui.implied is not None)
+
+
+def _is_larger_than_drawn(size: tuple[int, int], record: Record) -> bool:
+    """False where the drawn size follows from an input picture or an upscaler."""
+    settings = record.settings
+    width, height = settings.get("width"), settings.get("height")
+    if not (width and height) or "strength" in settings or any(each.role == "upscale_model" for each in record.sources):
+        return False
+    scale = settings.get("hires_scale", SETTINGS["hires_scale"].default) if settings.get("hires") else 1
+    wide, high = (settings.get(name) or 0 for name in ("hires_width", "hires_height"))
+    scale = max(wide / width, high / height) or scale
+    return bool(max(size) > round(scale * max(width, height)))
 
 
 def _metadata(source: Path, label: str) -> "Metadata":

@@ -36,6 +36,8 @@ class Metadata(NamedTuple):
     parameters: str = ""  # webui's text
     ours: str = ""  # the JSON record
     other_format: str = ""  # a name for settings that sdcli does not read
+    postprocessing: str = ""  # how a PNG was enlarged after it was drawn
+    size: tuple[int, int] = (0, 0)  # of the picture that holds all this
 
     def record(self) -> tuple[Record, list[str]] | None:
         """How the picture was made, and its settings that sdcli cannot honour."""
@@ -46,13 +48,14 @@ class Metadata(NamedTuple):
 
 def read_metadata(source: InputPicture) -> Metadata:
     with opened(source, side=MAX_UPSCALED_SIDE) as image:
-        return _from_texts(texts_of(image), name_of(source))
+        return _from_texts(texts_of(image), name_of(source), image.size)
 
 
 def metadata_from(data: bytes, label: str) -> Metadata:
     """From a picture's bytes, or from its `parameters` text alone."""
     with wider_limits, suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return _from_texts(texts_of(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))), label)
+        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+        return _from_texts(texts_of(image), label, image.size)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
@@ -63,13 +66,13 @@ def metadata_from(data: bytes, label: str) -> Metadata:
     return _from_texts({"parameters": re.sub(r"(?i)^\s*+(positive )?prompt:", "", text)}, label)
 
 
-def _from_texts(texts: Mapping[str, str], label: str) -> Metadata:
+def _from_texts(texts: Mapping[str, str], label: str, size: tuple[int, int] = (0, 0)) -> Metadata:
     text, ours = texts.get("parameters", ""), texts.get("sdcli", "")
     if max(len(text), len(ours)) > _MAX_TEXT:
         raise FileError(f"{label} holds over 1 MiB of settings, which is past the limit.")
     starts = [f"{name} {value[:10_000]}" for name, value in texts.items()]
     others = (name for name, sign in _OTHER_FORMATS.items() if any(re.search(sign, start) for start in starts))
-    return Metadata(text, ours, next(others, ""))
+    return Metadata(text, ours, next(others, ""), texts.get("postprocessing", ""), size)
 
 
 def _is_json(text: str) -> bool:

@@ -89,7 +89,27 @@ def test_settings_are_kept(x2, demo, source, extension):
 
     x2.upscale(f"in{source}").save(f"out{extension}")
 
-    assert read_metadata(Path(f"out{extension}")) == read_metadata(Path(f"in{source}"))
+    assert read_metadata(Path(f"out{extension}"))[:3] == read_metadata(Path(f"in{source}"))[:3]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("large.jpg", []),
+        ("large.webp", ["--hires", "--hires-scale", 1.3]),
+        ("large.jpg", ["--hires", "--hires-height", 72]),
+        ("large.png", ["--upscale-model", "x2.safetensors"]),
+    ],
+)
+def test_from_says_that_it_leaves_a_later_enlargement_out(cli, name, options):
+    cli(*TXT2IMG, *options, "-o", "drawn.png")
+    cli(*UPSCALE, "-i", "drawn.png", "--scale", 1.25, "-o", name)
+
+    again = ["txt2img", "-m", "demo", *options]
+    drawn, large = (cli(*again, "--from", each, "-o", f"{each}.png") for each in ("drawn.png", name))
+
+    assert drawn.status == large.status == 0 and same_pixels(f"{name}.png", "drawn.png")
+    assert "--from leaves that out" in " ".join(large.err.split()) and "enlarged" not in drawn.err
 
 
 def test_settings_are_read_from_a_result_too_large_for_an_input(cli):
