@@ -70,8 +70,12 @@ def checked(name: str, value: object) -> Any:
 def request_from(asked: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Request:
     """Settings over defaults, such as a picture's or a batch's. A setting that would have no effect is an error."""
     usual = not_overruled(defaults or {}, asked)
-    if not SETTINGS["only_masked"].has_effect({**usual, **asked}):  # the one setting that fails where it is idle
+    given = {**usual, **asked}
+    # These two fail where they cannot apply, so as defaults they give way.
+    if not SETTINGS["only_masked"].has_effect(given):
         usual.pop("only_masked", None)
+    if given.get("mask") is not None or given.get("outpaint"):
+        usual.pop("hires", None)
     request = Request(**usual | dict(asked))
     check_effect(asked, [request])
     return request

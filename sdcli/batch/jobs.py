@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import PureWindowsPath
@@ -40,14 +40,18 @@ def read_jobs(
     metadata: bool,
     notify: Callable[[str], None],
     progress: Progress,
+    typed: Collection[str] = (),
 ) -> list[Job]:
-    """All jobs of a file, or of standard input for "-". An error in any of them is an error of the whole."""
+    """All jobs of a file, or of standard input for "-". An error in any of them is an error of the whole.
+
+    `typed` names the defaults that are from the command line.
+    """
     label, errors = label_of(source), LineErrors()
     rows = list(islice(read_rows(source, errors, notify), MAX_PICTURES + 1))
     jobs, pictures = [], len(rows)
     for done, (line, row) in enumerate(rows, 1):
         with errors.on_line(line):
-            job = _job(line, row, defaults)
+            job = _job(line, row, defaults, typed)
             check_format(job.extension(extension), job.request, metadata)
             jobs.append(job)
             pictures += job.request.batch_count - 1
@@ -64,7 +68,7 @@ def read_jobs(
     return jobs
 
 
-def _job(line: int, row: Mapping[str, object], defaults: Mapping[str, Any]) -> Job:
+def _job(line: int, row: Mapping[str, object], defaults: Mapping[str, Any], typed: Collection[str]) -> Job:
     settings, extra, output = {}, {}, None
     for name, value in row.items():
         if value is None:
@@ -78,7 +82,8 @@ def _job(line: int, row: Mapping[str, object], defaults: Mapping[str, Any]) -> J
             settings[name] = SETTINGS[name].check(_system_name(str(value)) if is_file else value)
     if "prompt" not in settings and "prompt" not in defaults:
         raise RequestError("The job has no prompt.")
-    return Job(line, request_from(settings, defaults), settings, output, extra)
+    asked = {"hires": defaults["hires"]} | settings if "hires" in typed else settings  # so that it does not give way
+    return Job(line, request_from(asked, defaults), settings, output, extra)
 
 
 def _extra(name: str, value: object) -> object:

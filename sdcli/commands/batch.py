@@ -15,7 +15,7 @@ from sdcli.commands.options import Json, LoadOptions, NoMetadata, Overwrite, Pre
 from sdcli.commands.pipes import PIPE, read_piped, refuse_pipe
 from sdcli.commands.saved import Saved
 from sdcli.errors import RequestError
-from sdcli.request import SETTINGS, Request, check_effect, not_overruled
+from sdcli.request import SETTINGS, Request, check_effect, not_overruled, request_from
 from sdcli.settings.control import PICTURE_OF
 from sdcli.settings.load import LoadSettings
 from sdcli.settings.output import OutputSettings
@@ -77,7 +77,7 @@ def batch(
         raise RequestError("--workers has no effect without --ray.")
     no_metadata = saved.of(OutputSettings).get("no_metadata") if no_metadata is None else no_metadata
     extension, metadata = (name and extension_of(name)) or f".{format}", not no_metadata
-    Request(**{key: value for key, value in defaults.items() if key not in _NEED_ANOTHER})
+    request_from({}, {key: value for key, value in defaults.items() if key not in _NEED_ANOTHER})
     file, output = os.path.expanduser(file), Path(os.path.expanduser(output))  # Windows' shells leave ~ to the program
 
     report, stdout = Report(), sys.stdout
@@ -89,7 +89,9 @@ def batch(
             written(path, f"seed {task.seed}", stdout)
 
     with locked(output), ProgressBar() as bar:
-        jobs = read_jobs(file, defaults, extension=extension, metadata=metadata, notify=notice, progress=bar)
+        jobs = read_jobs(
+            file, defaults, extension=extension, metadata=metadata, notify=notice, progress=bar, typed=options
+        )
         check_effect(options, [job.request for job in jobs])
         template = None if name is None else template_for(name, jobs)
         manifest = Manifest(output, notice)

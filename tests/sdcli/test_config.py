@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from sdcli.commands.saved import KEYS
 from sdcli.request import SETTINGS
@@ -104,3 +105,15 @@ def test_only_the_chosen_gpu_is_started_early(cli, config, monkeypatch, saved, t
     config(f'{BASE}device = "{saved}"')
     assert cli("txt2img", "-p", "a fox", "-o", "fox.gif", *typed).status == 2
     assert indices == started
+
+
+@pytest.mark.parametrize("keeping", [["--mask", "white.png"], ["--outpaint", "8,0,0,0"]])
+@pytest.mark.parametrize("command", [["img2img", "-p", "a fox"], ["batch", "jobs.txt"]])
+def test_a_saved_hires_gives_way_to_a_mask_and_a_typed_one_is_refused(cli, config, command, keeping):
+    config(BASE + "hires = true\nhires_scale = 1.5")
+    Image.new("RGB", (64, 64), "white").save("white.png")
+    Path("jobs.txt").write_text("a fox")
+    command = [*command, "-i", "white.png", *keeping, "-o", "out", "--json"]
+    assert "--hires would redraw" in cli(*command, "--hires").json["error"]
+    with Image.open(cli(*command).json["images"][0]["path"]) as result:
+        assert result.height == 64
