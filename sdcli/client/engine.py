@@ -57,8 +57,8 @@ class RemoteEngine:
         return self
 
     def files(self, request: Request, extension: str) -> None:
-        """Raises if the request cannot run."""
-        self.record(request, hashes=False)
+        """Raises if the request cannot run, or be saved in that format."""
+        self._server.ask("record", self._job(request) | {"hashes": False, "extension": extension})
 
     def record(self, request: Request, *, hashes: bool = True) -> Record:
         return Record.from_json(json.dumps(self._server.ask("record", self._job(request) | {"hashes": hashes})))[0]

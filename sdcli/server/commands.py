@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field, create_model
 from starlette.concurrency import run_in_threadpool
 
-from sdcli.pictures.formats import encode
+from sdcli.pictures.formats import encode, limits_size
 from sdcli.pictures.record import Source
 from sdcli.pipeline.drawing import Outcome
 from sdcli.pipeline.events import NoticeEvent
@@ -39,6 +39,7 @@ class Job(Exact):
     settings: Settings
     latents: bool = Field(False, description="Also send the expected latent after each step.")
     hashes: bool = Field(True, description="For `record`: wait for the hashes of files that are new.")
+    extension: str = Field(".png", description="For `record`: refuse a picture that is too large for this format.")
 
 
 class Upscaling(Exact):
@@ -91,6 +92,8 @@ async def draw(body: Job, desk: AtDesk) -> Response:
 async def record(body: Job, desk: AtDesk) -> Response:
     """What the first picture's metadata would hold. It draws nothing."""
     order = await run_in_threadpool(_order, desk, body)
+    if limits_size(body.extension):
+        await desk.call(lambda _: desk.resident.engine(order.model).checker().files(order.request, body.extension))
     found = await desk.call(lambda _: desk.resident.engine(order.model).record(order.request, hashes=body.hashes))
     return Response(found.to_json(), media_type="application/json")
 

@@ -32,6 +32,7 @@ def contents(folder):
         ["txt2img", "-m", "demo", "-p", "a fox", *SMALL, "--no-metadata", "--upscale-model", "double"],
         ["img2img", "-m", "demo", "-p", "a fox", *SMALL, "-i", "photo.jpg", "--mask", "mask.png"],
         ["txt2img", "--from", "from.txt"],
+        ["img2img", "-m", "demo", "-p", "a", *SMALL, "-i", "mask.png", "--upscale-model", "double", "--name", "a.webp"],
         ["upscale", "-i", "mask.png", "--upscale-model", "double", "--scale", 1.5],
     ],
 )
@@ -69,6 +70,14 @@ def test_previews_are_written_by_the_client(cli, remote):
 def test_what_is_the_server_s_own(cli, remote, options, message):
     ran = cli("txt2img", "-p", "a fox", *SMALL, *remote, *options)
     assert ran.status and message in ran.err and not files()
+
+
+@pytest.mark.parametrize("command", [["txt2img", "-W", 8192, "-H", 64], ["img2img", "-i", "wide.png"]])
+def test_a_result_too_large_for_a_webp_is_refused_before_any_work(cli, remote, monkeypatch, command):
+    scene((8192, 64)).save("wide.png")
+    monkeypatch.delattr("sdcli.client.engine.RemoteEngine.stream_many")
+    ran = cli(*command, "-m", "demo", "-p", "a fox", "--upscale-model", "double", "-o", "a.webp", "--json", *remote)
+    assert ran.status == 2 and "16383 pixels a side, not 16384" in ran.json["error"]
 
 
 def test_one_config_file_serves_both_sides(cli, remote, webui_folder, monkeypatch):
