@@ -12,7 +12,7 @@ from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
 from sdcli.models.upscaler import load_upscaler
 from sdcli.pictures.formats import check_size, limits_size
-from sdcli.pipeline.choices import chosen, possible_loras, templates_of
+from sdcli.pipeline.choices import chosen, possible_embeddings, possible_loras, templates_of
 from sdcli.pipeline.controls import Controls
 from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.settle import settle
@@ -36,6 +36,7 @@ class Checker:
         self._library, self._wildcards = library, wildcards
         self._model_files = [file.path for files in model.files.values() for file in files]
         self._lora_file = cache(lambda name: open_file(library.find("lora", name)).file.path)
+        self._find_embedding = cache(self._reader.find)
         self._embedding_files = lru_cache(1024)(self._embeddings_in)
         self._upscaler = cache(load_upscaler)
         self._text_graph = cache(model.text_graph)
@@ -66,6 +67,8 @@ class Checker:
         if templates:
             for name in possible_loras(request, self._wildcards):
                 self._lora_file(name)
+            for name in possible_embeddings(request, self._wildcards):
+                self._find_embedding(name)
             # One choice stands for all, and has to be the same in every run.
             request = self.chosen(replace(request, seed=0) if request.seed is None else request)
         parts = [part for prompt in request.prompts for part in weighted_parts(prompt)]

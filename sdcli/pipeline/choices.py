@@ -29,6 +29,11 @@ def possible_loras(request: Request, wildcards: Wildcards) -> list[str]:
     return [*dict.fromkeys(tag.name for text in tags.values() for tag in lora_tags(text))]
 
 
+def possible_embeddings(request: Request, wildcards: Wildcards) -> list[str]:
+    texts = (text for text in (*request.prompts, request.negative_prompt) if has_wildcards(text))
+    return [name for text in texts for name in wildcards.embeddings(text)]
+
+
 def with_seeds(request: Request) -> Request:
     """Draws those that are left open."""
     for name in ("seed", "subseed") if request.subseed_strength else ("seed",):

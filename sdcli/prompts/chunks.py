@@ -117,6 +117,9 @@ class PromptReader:
                 self._units(run.text, {}, result)
         return result.embeddings
 
+    def find(self, name: str) -> Path:
+        return self._library.find("embedding", name, prefer=self._fits)
+
     def _refresh_names(self) -> None:
         if (files := self._listed()) is not self._files:
             self._files, self._names = files, _by_first_token((path.stem, None) for path in files)
@@ -154,7 +157,7 @@ class PromptReader:
         return vectors
 
     def _open(self, name: str) -> Contents:
-        return open_file(self._library.find("embedding", name, prefer=self._fits))
+        return open_file(self.find(name))
 
     def _fits(self, path: Path) -> bool:
         """Users keep one name for several families, in a folder for each."""

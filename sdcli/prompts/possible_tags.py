@@ -1,9 +1,8 @@
-"""The LoRA tags that a prompt's wildcards can give, without trying each of their combinations."""
+"""The LoRA tags or embeddings that a prompt's wildcards can give, without trying each of their combinations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from sdcli.prompts.syntax import split_tags
 from sdcli.prompts.templates import Choice, Named, Template
 
 _MOST_TRIES = 100_000  # at tags that wildcards put together. Any others are checked when a seed picks them
@@ -14,8 +13,8 @@ _OUTSIDE: _Halves = frozenset([""])
 
 
 class TagFinder:
-    def __init__(self, lines: Mapping[str, Sequence[Template]]) -> None:
-        self._tries = 0
+    def __init__(self, lines: Mapping[str, Sequence[Template]], split: Callable[[str], tuple[list[str], str]]) -> None:
+        self._split, self._tries = split, 0
         self._in_file = cache(lambda name, halves: self._in_any(lines[name] or [[f"__{name}__"]], halves))
 
     def tags(self, template: Template) -> set[str]:
@@ -35,6 +34,6 @@ class TagFinder:
         self._tries += len(halves) - ("" in halves)
         halves = halves if self._tries < _MOST_TRIES else _OUTSIDE
         if isinstance(item, str):
-            split = [split_tags(half + item) for half in halves]
+            split = [self._split(half + item) for half in halves]
             return {tag for whole, _ in split for tag in whole}, frozenset(half for _, half in split)
         return self._in_file(item.name, halves) if isinstance(item, Named) else self._in_any(item.options, halves)

@@ -20,6 +20,7 @@ _PIECE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
+_EMBEDDING = re.compile(r"\bembedding:((?:[^][()\s,:|<\\]|\\[][()]|:?[\\/])*+)")
 _AND = re.compile(r"\bAND\b")
 _READ_AS_TEXT = {
     _AND.pattern: "AND is read as a word in a negative prompt, as in webui.",
@@ -88,6 +89,13 @@ def split_tags(text: str) -> tuple[list[str], str]:
     tags = [*_TAG.finditer(text)]
     half = tags.pop()[0] if tags and not tags[-1][3] and tags[-1].end() == len(text) else ""
     return [tag[0] for tag in tags], half
+
+
+def split_embeddings(text: str) -> tuple[list[str], str]:
+    """The names that it gives after `embedding:`, and the mention that may go on past its end."""
+    found = [*_EMBEDDING.finditer(text)]
+    half = found.pop()[0] if found and found[-1].end() == len(text) else ""
+    return [name for each in found if (name := re.sub(r"\\(?=[][()])", "", each[1]).rstrip("."))], half
 
 
 def with_lora_renamed(text: str, old: str, new: str) -> str:

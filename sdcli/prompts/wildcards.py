@@ -13,6 +13,7 @@ from sdcli.errors import FileError, RequestError, suggestion
 from sdcli.files import failing_as
 from sdcli.library.listing import folded
 from sdcli.prompts.possible_tags import TagFinder
+from sdcli.prompts.syntax import split_embeddings, split_tags
 from sdcli.prompts.templates import Choice, Named, Template, check_depth, parse_template
 
 MAX_GROWTH = 20_000  # characters, as for a typed prompt
@@ -40,7 +41,8 @@ class Wildcards:
         self._folder, self._notify = folder, notify
         self._lines: dict[str, list[Template]] = {}
         self._file_bounds: dict[str, _Bounds] = {}
-        self._tag_finder = TagFinder(self._lines)
+        self._tag_finder = TagFinder(self._lines, split_tags)
+        self._embedding_finder = TagFinder(self._lines, split_embeddings)
 
     def telling(self, notify: Callable[[str], None]) -> "Wildcards":
         """For the next request of a set. It starts afresh only if that request could otherwise miss a notice."""
@@ -55,6 +57,11 @@ class Wildcards:
         """The LoRA tags that any seed can give, one after another."""
         self._bounds(template := parse_template(text), (), 0)
         return "".join(sorted(self._tag_finder.tags(template)))
+
+    def embeddings(self, text: str) -> list[str]:
+        """The names that any seed can give after `embedding:`."""
+        self._bounds(template := parse_template(text), (), 0)
+        return sorted(self._embedding_finder.tags([*template, " "]))  # the space ends the last name
 
     def choose(self, text: str, seed: int) -> str:
         self._bounds(template := parse_template(text), (), 0)

@@ -158,6 +158,29 @@ def test_a_lora_that_another_seed_would_miss_is_refused(cli, option, message):
         assert message in cli("batch", "jobs.txt", "-o", "out", *rare).json["error"]
 
 
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("{embedding:a|b}", ["a"]),
+        ("embedding:ink_{a|b}, embedding:__names__.", ["ink_a", "ink_b", "p", "q"]),
+        ("{(embedding:a:1.2)|[embedding:b|embedding:c]|embedding:d<lora:x>}", ["a", "b", "c", "d"]),
+        (r"{embedding:sd1\a.pt|embedding:b\(2\)|embedding: c|0::embedding:never}", ["b(2)", r"sd1\a.pt"]),
+    ],
+)
+def test_the_embeddings_of_all_seeds(text, names):
+    assert Wildcards(folder(names="p\nq"), print).embeddings(text) == names
+
+
+@pytest.mark.parametrize("option", ["-p", "-n", "--hires-prompt"])
+def test_an_embedding_that_another_seed_would_miss_is_refused(cli, option):
+    Path("jobs.txt").write_text("{999::a|embedding:absent}" if option == "-p" else "a fox")
+    rare = [option, "{999::a|embedding:absent}"]
+    common = [*QUICK, "--hires", "-s", 1, "--json"]
+    assert "the embedding 'absent'" in cli("txt2img", "-p", "a fox", *rare, *common).json["error"]
+    batch = cli("batch", "jobs.txt", "-o", "out", *common, *rare * (option != "-p"))
+    assert "the embedding 'absent'" in batch.json["error"]
+
+
 def test_a_batch_names_files_by_their_choices(cli):
     Path("jobs.txt").write_text("{a|b|c|d|e}")
     cli("batch", "jobs.txt", *QUICK, "-s", 1, "-b", 2, "--name", "{seed}-{prompt}", "-o", "out")
