@@ -93,6 +93,10 @@ def _checked(table: Mapping[str, Any], path: Path, source: str) -> Iterator[tupl
             checked = setting.check(_from_folder(setting, value, path.absolute().parent))
             if name in settings_of(LoadSettings):
                 LoadSettings(**{name: checked})
+            elif name == "name":
+                from sdcli.pictures.names import NameTemplate
+
+                NameTemplate(checked)
         except RequestError as error:
             cause = "it must be text, in quotes." if setting.secret else error
             raise RequestError(f"{where}: {name} is wrong: {cause}") from None

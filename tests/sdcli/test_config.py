@@ -77,6 +77,8 @@ def test_config_shows_sources_and_hides_the_key(cli, config, monkeypatch, encodi
         ('[preset.unused]\nsampler = "eular"', "preset unused: sampler is wrong"),
         ("[presets.fast]\nsteps = 2", "Did you mean preset?"),
         ('preset = "fast"', "[preset.fast]"),
+        ('name = "{sede}"', "name is wrong: --name has no field {sede}"),
+        ('[preset.unused]\nname = "{seed"', "preset unused: name is wrong"),
         ('type = "q9"', "type is wrong"),
         ('device = "gpu"', "device is wrong"),
         ('models_dir = "C:\\Users"', "single quotes"),
