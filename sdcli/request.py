@@ -36,6 +36,9 @@ class Request(
             raise RequestError(
                 "--hires would redraw what a mask or --outpaint keeps. Use --only-masked, or enlarge with --upscale-model."
             )
+        # Defaults are read from the class. A dict of all fields takes 1.6 KB, and a batch holds up to a million.
+        own = {name: value for name, value in vars(self).items() if value is not SETTINGS[name].default}
+        object.__setattr__(self, "__dict__", own)
 
     @property
     def prompts(self) -> tuple[str, ...]:

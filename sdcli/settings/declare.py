@@ -138,8 +138,8 @@ class Group:
 
     def changed(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""
-        values = vars(self)
-        return {name: values[name] for name, setting in self._settings.items() if values[name] != setting.default}
+        settings = self._settings
+        return {name: value for name, value in vars(self).items() if value != settings[name].default}
 
     def recorded(self) -> dict[str, Any]:
         """What a picture's metadata keeps."""

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_a_prompt_alone_has_no_settings(text):
     ],
 )
 def test_dialects(pairs, settings):
-    assert vars(request_of(f"a fox\nSteps: 2, {pairs}")).items() >= settings.items()
+    assert asdict(request_of(f"a fox\nSteps: 2, {pairs}")).items() >= settings.items()
 
 
 def test_files_by_any_spelling():

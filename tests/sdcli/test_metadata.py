@@ -1,6 +1,6 @@
 import io
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import piexif.helper
@@ -110,7 +110,7 @@ def test_webuis_settings_that_cannot_be_honoured_are_listed():
 @given(st.lists(st.sampled_from([*', :"\\\nx1', "Steps: ", "Size: ", "Seed: ", "Lora hashes: ", "RNG: "])).map("".join))
 def test_any_text_is_read_or_passed_over(text):
     found = parameters.read(text + ", a: 1, b: 2, c: 3")
-    assert found is None or set(found[0].settings) <= set(vars(Request()))
+    assert found is None or set(found[0].settings) <= set(asdict(Request()))
 
 
 def test_a_record_cannot_name_files_or_ask_for_more_pictures():

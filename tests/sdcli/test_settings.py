@@ -1,6 +1,7 @@
 """What follows from one declaration."""
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 from sdcli import Request
 from sdcli.commands.options import Given, offer, spread
 from sdcli.errors import RequestError
-from sdcli.request import request_from
+from sdcli.request import SETTINGS, request_from
 from sdcli.settings.declare import Group, InputPicture, Setting
 from tests.sdcli.references.cases import input_picture, mask
 from tests.sdcli.support import TINY, same_pixels
@@ -64,3 +65,12 @@ def test_a_default_of_only_masked_waits_for_a_mask():
     saved, asked = {"only_masked": True, "mask_padding": 8}, {"init_img": "in.png"}
     assert not request_from(asked | {"outpaint": "8,8,8,8"}, saved).only_masked
     assert request_from(asked | {"mask": "mask.png"}, saved).only_masked
+
+
+def test_a_request_stores_only_what_is_not_at_its_default():
+    request = Request(prompt="a fox", steps=3)
+    assert vars(request) == request.changed() == {"prompt": "a fox", "steps": 3}
+    assert asdict(request) == {name: setting.default for name, setting in SETTINGS.items()} | vars(request)
+    assert pickle.loads(pickle.dumps(request)) == request != replace(request, steps=None) == Request(prompt="a fox")
+    needed = {name for setting in SETTINGS.values() for name in (setting.needs, setting.or_needs) if name}
+    assert not any(SETTINGS[name].default for name in needed)  # `has_effect` takes what is absent as off
