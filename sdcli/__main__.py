@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-from contextlib import suppress
 from time import monotonic
 from typing import NoReturn
 
@@ -43,11 +42,14 @@ def main() -> NoReturn:
 
 def _leave(statuses: list[int]) -> None:
     """Threads have ended and files are closed. The system frees the rest faster than Python and CUDA would."""
-    with suppress(OSError, ValueError, AttributeError):  # a stream that is broken or closed takes Python's own way
-        sys.stdout.flush()
+    try:
         sys.stderr.flush()
-        if statuses:
-            os._exit(statuses[0])
+        sys.stdout.flush()
+    except (OSError, ValueError, AttributeError):  # a stream is full, broken or closed
+        if not any(statuses):  # no error has been reported yet, so Python must
+            return
+    if statuses:
+        os._exit(statuses[0])
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from pathlib import Path
 # Set before NumPy loads. Tests run in several processes, and BLAS threads that fight for a core are many times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-# No test may see the developer's own defaults, library or server.
+# No test may see the developer's own defaults, library, server or buffering.
 os.environ["SDCLI_CONFIG"] = os.devnull
-for name in ("SDCLI_MODEL", "SDCLI_MODELS_DIR", "SDCLI_SERVER", "SDCLI_API_KEY"):
+for name in ("SDCLI_MODEL", "SDCLI_MODELS_DIR", "SDCLI_SERVER", "SDCLI_API_KEY", "PYTHONUNBUFFERED"):
     os.environ.pop(name, None)
 
 # Commands that tests start must run this checkout too, whatever is installed.
