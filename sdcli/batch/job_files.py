@@ -39,7 +39,7 @@ _OTHER_SIGNATURES = {
 _USE_INSTEAD = "Save it as plain text with one prompt a line, as CSV or as JSON."
 # A prompt may open with a brace or a bracket, but not with a quotation mark after it.
 _JSON_START = re.compile(r"""\s*+(\[\s*+)?\{\s*+["'“]|\s*+\[\s*+"|\s*+\[\s*+\]\s*+\Z""")
-_BETWEEN_JOBS = re.compile(r"(?:[\s,]++|(?<![^\s])#[^\n]*+)*+")  # space, commas and comments
+_BETWEEN_JOBS = re.compile(r"(?>(?:[\s,]++|(?<![^\s])#[^\n]*+)*)")  # space, commas and comments
 _NOT_PROMPTS = {
     "This is JSON, in a file of plain prompts.": re.compile(r"""^[\[{\s]*+(?<=[{\s])["'“]\w+["'”]\s*:"""),
     "Options cannot stand on a prompt's line.": re.compile(r"(?<!\S)--[a-zA-Z][\w-]*+(?![^\s=])"),

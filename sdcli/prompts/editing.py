@@ -14,7 +14,7 @@ from sdcli.errors import RequestError
 from sdcli.prompts.syntax import NUMBER
 
 MAX_VERSIONS = 256
-_PIECE = re.compile(r"(?:\bembedding:|\\.?|[^][():|\\])++|.", re.DOTALL)
+_PIECE = re.compile(r"(?>(?:\bembedding:|\\.?|[^][():|\\])+)|.", re.DOTALL)
 _WHEN = re.compile(rf"\s*+{NUMBER}\s*+")
 _OPENER = {"]": "[", ")": "("}
 

@@ -13,14 +13,14 @@ from sdcli.prompts.templates import has_wildcards
 MAX_WEIGHT, MAX_PARTS = 1000, 32
 NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
 _EMBEDDING_FOLDERS = r"embedding:(?:[^][()\s,:\\]++\\(?![][()\\]))+"  # Windows' slashes there escape nothing
-_PLAIN_TEXT = r"(?:(?!BREAK\b|embedding:)\w++|[^][()\\:\w]++)++"  # as one piece, for speed
+_PLAIN_TEXT = r"(?>(?:(?!BREAK\b|embedding:)\w++|[^][()\\:\w]++)+)"  # as one piece, for speed
 _PIECE = re.compile(
     rf"""\\(?P<escaped>[][()\\])? | (?P<open>[(\[]) | (?P<close>[)\]]) | (?P<break>\bBREAK\b)
        | :\s*+(?P<number>{NUMBER})\s*+(?P<numbered>\)) | {_EMBEDDING_FOLDERS} | {_PLAIN_TEXT} | \w+ | .""",
     re.VERBOSE | re.DOTALL,
 )
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
-_EMBEDDING = re.compile(r"\bembedding:((?:[^][()\s,:|<\\]|\\[][()]|:?[\\/])*+)")
+_EMBEDDING = re.compile(r"\bembedding:((?>(?:[^][()\s,:|<\\]|\\[][()]|:?[\\/])*))")
 _AND = re.compile(r"\bAND\b")
 _READ_AS_TEXT = {
     _AND.pattern: "AND is read as a word in a negative prompt, as in webui.",

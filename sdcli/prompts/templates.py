@@ -11,8 +11,8 @@ from typing import NamedTuple, Union
 from sdcli.errors import RequestError
 
 MAX_DEPTH, MAX_PICKS = 32, 100
-_NAME = r"__(?:[A-Za-z]:)?(?:[^\W_]|[-./\\* ]|_(?!_))++__"
-_PIECE = re.compile(rf"{_NAME}|(?:\\.?|[^][{{}}|\\_]|(?!{_NAME})_)++|.", re.DOTALL)
+_NAME = r"__(?:[A-Za-z]:)?(?>(?:[^\W_]|[-./\\* ]|_(?!_))+)__"
+_PIECE = re.compile(rf"{_NAME}|(?>(?:\\.?|[^][{{}}|\\_]|(?!{_NAME})_)+)|.", re.DOTALL)
 _COUNT = re.compile(r"\s*+(\d{0,9})(-?)(\d{0,9})\$\$(?:([^$]*+)\$\$)?")
 _WEIGHT = re.compile(r"\s*+(?:(\d{1,9}(?:\.\d*+)?|\.\d++)::)?")
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -20,3 +21,9 @@ def test_a_checkout_without_symbolic_links_imports(tmp_path):
     assert Path(subprocess.check_output(command, cwd=tmp_path, text=True).strip()).samefile(
         tmp_path / "kernels/errors.py"
     )
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Python before 3.11.5, which Debian 12 has, matches those wrongly. An atomic group does the same job."""
+    files = [path for folder in ("sdcli", "models", "kernels") for path in (ROOT / folder).rglob("*.py")]
+    assert files and not [path for path in files if re.search(r"(?<!\\)\)[*+?]\+", path.read_text("utf-8"))]
