@@ -165,7 +165,10 @@ class Soak:
             ["draw", "current", "openai", "bad", "interrupt", "hang up", "switch"], [8, 4, 2, 3, 1, 1, 1]
         )[0]:
             case "bad":
-                return "refused" if server.ask("txt2img", body | random.choice(self.BAD))[0] == 422 else "NOT REFUSED"
+                status, answer = server.ask("txt2img", body | random.choice(self.BAD))
+                if status == 200 and json.loads(answer["info"])["interrupted"]:  # before its LoRA was looked for
+                    return "interrupted"
+                return "refused" if status == 422 else "NOT REFUSED"
             case "interrupt":
                 return "interrupt" if server.ask("interrupt", {})[0] == 200 else "FAILED"
             case "switch":
