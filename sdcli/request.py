@@ -61,6 +61,8 @@ class Request(
 
 
 SETTINGS = settings_of(Request)
+PROMPTS = [name for name in SETTINGS if name.endswith("prompt")]
+PROMPTS_AND_SEEDS = {*PROMPTS, "seed", "subseed", "batch_count"}  # in which requests differ that are otherwise alike
 
 
 def checked(name: str, value: object) -> Any:

@@ -12,7 +12,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from sdcli.errors import RequestError, suggestion
-from sdcli.request import SETTINGS, Request
+from sdcli.request import PROMPTS, SETTINGS, Request
 from sdcli.settings.declare import Setting, settings_of
 from sdcli.settings.load import LoadSettings
 from sdcli.settings.sampling import RANDOM_SEEDS
@@ -22,8 +22,7 @@ MAX_PICTURES = 1000
 _NUMBER = r"[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _RANGE = re.compile(rf"({_NUMBER})\s*-\s*({_NUMBER})\s*(?:\(\s*({_NUMBER})\s*\)|\[\s*([0-9]{{1,20}})\s*\])?")
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
-_PROMPTS = ("prompt", "negative_prompt", "hires_prompt")
-_MAY_BE_EMPTY = (*_PROMPTS, "upscale_model")
+_MAY_BE_EMPTY = (*PROMPTS, "upscale_model")
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,8 @@ def sweep(
         raise RequestError("--sweep may be given once or twice: a sheet has columns and rows.")
     if asked.get("batch_count", 1) > 1:
         raise RequestError("--sweep cannot go with --batch-count. Sweep the seed too, as in --sweep seed=1-4.")
-    base = Request(**{name: value for name, value in {**defaults, **asked}.items() if name in (*_PROMPTS, "seed")})
-    prompts = {name: getattr(base, name) for name in _PROMPTS if getattr(base, name) is not None}
+    base = Request(**{name: value for name, value in {**defaults, **asked}.items() if name in (*PROMPTS, "seed")})
+    prompts = {name: getattr(base, name) for name in PROMPTS if getattr(base, name) is not None}
     axes = [_axis(text, list(prompts.values())) for text in typed]
     names = [axis.word or axis.key for axis in axes]
     if len(set(names)) < len(names):

@@ -20,12 +20,11 @@ from sdcli.prompts.chunks import PromptReader
 from sdcli.prompts.editing import Edited
 from sdcli.prompts.syntax import lora_tags, weighted_parts
 from sdcli.prompts.wildcards import Wildcards
-from sdcli.request import SETTINGS, Request
+from sdcli.request import PROMPTS_AND_SEEDS, SETTINGS, Request
 from sdcli.settings.control import PICTURE_OF
 from sdcli.settings.sampling import SIDES
 
 _BLANK = Image.new("RGB", (1, 1))
-_CHECKED_APART = {"prompt", "negative_prompt", "hires_prompt", "seed", "subseed", "batch_count"}
 
 
 class Checker:
@@ -53,7 +52,9 @@ class Checker:
         request = request.located(self._library)
         changed = request.changed()
         pictures = [name for name in changed if SETTINGS[name].names == "picture"]
-        settings = {name: value for name, value in changed.items() if not (name in _CHECKED_APART or name in pictures)}
+        settings = {
+            name: value for name, value in changed.items() if not (name in PROMPTS_AND_SEEDS or name in pictures)
+        }
         if request.init_img:  # its size is not known yet, and a small one passes no limit
             settings = dict.fromkeys(["width", "height"], request.width or request.height or SIDES[0]) | settings
         if (key := tuple(settings.items())) not in self._passed:

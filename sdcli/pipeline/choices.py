@@ -9,16 +9,14 @@ from sdcli.errors import RequestError
 from sdcli.prompts.syntax import lora_tags
 from sdcli.prompts.templates import has_wildcards
 from sdcli.prompts.wildcards import Wildcards
-from sdcli.request import SETTINGS, Request
+from sdcli.request import PROMPTS, Request
 from sdcli.settings.prompt import NO_NEGATIVE_LORA
 from sdcli.settings.sampling import RANDOM_SEEDS
-
-_PROMPTS = [name for name in SETTINGS if name.endswith("prompt")]
 
 
 def templates_of(request: Request) -> dict[str, Any]:
     """Its prompts that have wildcards, by their settings' names."""
-    return {name: text for name in _PROMPTS if (text := getattr(request, name)) and has_wildcards(text)}
+    return {name: text for name in PROMPTS if (text := getattr(request, name)) and has_wildcards(text)}
 
 
 def possible_loras(request: Request, wildcards: Wildcards) -> list[str]:

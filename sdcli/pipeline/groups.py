@@ -16,10 +16,9 @@ from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Event, Listener
 from sdcli.pipeline.job import Job, JointStep, QueuedStep, Runner, State
 from sdcli.pipeline.report import Report
-from sdcli.request import SETTINGS, Request
+from sdcli.request import PROMPTS_AND_SEEDS, Request
 from sdcli.settings.load import MAX_BATCH_SIZE
 
-_OWN = {"seed", "subseed", "batch_count", *(name for name in SETTINGS if name.endswith("prompt"))}
 _MOST_AT_ONCE = 2, 4, 8
 # A group needs more memory, and its first picture comes later. So it must save a share of the time.
 _GAIN_OVER_ONE, _GAIN_OVER_FEWER = 0.1, 0.02
@@ -41,7 +40,7 @@ def group_key(request: Request) -> Hashable:
             return tuple(map(plain, value))
         return (id(value), _Held(value)) if isinstance(value, Image.Image) else value
 
-    return tuple((name, plain(value)) for name, value in request.changed().items() if name not in _OWN)
+    return tuple((name, plain(value)) for name, value in request.changed().items() if name not in PROMPTS_AND_SEEDS)
 
 
 def group_size(job: Job, planner: Planner, count: int, forced: int | None = None) -> int:
