@@ -37,6 +37,11 @@ def printed(*arguments: object, checkout: Path = ROOT) -> Any:
     return json.loads(done.stdout)
 
 
+def as_bytes(picture: np.ndarray) -> np.ndarray:
+    """From -1 to 1, as floats of whole levels."""
+    return np.asarray(np.rint(127.5 * (picture.clip(-1, 1) + 1)))
+
+
 def difference(first: Path, second: Path) -> np.ndarray:
     return np.subtract(*(np.asarray(Image.open(path).convert("RGB"), float) for path in (first, second)))
 

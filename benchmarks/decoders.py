@@ -12,16 +12,12 @@ import torch
 from diffusers import AutoencoderKL
 from PIL import Image
 
-from benchmarks.common import psnr
+from benchmarks.common import as_bytes, psnr
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.devices import open_cpu, open_cuda
 from sdcli.models.load import load_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def as_bytes(picture: np.ndarray) -> np.ndarray:
-    return np.asarray(np.rint(127.5 * (picture.clip(-1, 1) + 1)))
 
 
 def encode(vae: AutoencoderKL, path: str) -> torch.Tensor:

@@ -11,7 +11,7 @@ from time import perf_counter
 import numpy as np
 from cupy.cuda.runtime import memGetInfo
 
-from benchmarks.common import markdown
+from benchmarks.common import as_bytes, markdown
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.card import GIB, MIB
 from sdcli.kernels.cuda.runtime.context import open_context
@@ -30,7 +30,7 @@ def decode(driver: Driver, stage: Stage, latent: np.ndarray, cap: float | None) 
     picture = program(latent=array)["picture"]
     backend.synchronize()
     seconds, used = perf_counter() - start, free - memGetInfo()[0]
-    values = np.rint(127.5 * (backend.download(picture).clip(-1, 1) + 1))
+    values = as_bytes(backend.download(picture))
     del picture, array  # before the back end goes, so that it frees them
     sizes = (f"{nbytes / MIB:,.0f}" for nbytes in (plan.memory.peak, used, plan.memory.host))
     return values, [f"{cap or 'none'}", f"{seconds:.3f}", f"{stage.graph.flop / seconds / 1e12:.0f}", *sizes]
