@@ -12,7 +12,8 @@ from sdcli.kernels.levels import Levels
 from sdcli.kernels.weights import Floats
 
 Method = Literal["auto", "im2col", "direct", "implicit"]
-Precision = Literal["fp16", "fp32-sums"]  # the first allows short sums in fp16, where those are faster
+# The first allows short sums in fp16, where those are faster. The last also allows the products of `int8.py`.
+Precision = Literal["fp16", "fp32-sums", "int8"]
 Progress = Callable[[str, int, int], object]  # "compiling" or "loading", units done, units in all
 
 
