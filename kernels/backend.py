@@ -64,6 +64,11 @@ class Layer:
     flop: int
     half_sums: bool = False  # it sums partly in fp16, which can overflow where fp32 would not
 
+    @property
+    def is_int8(self) -> bool:
+        """A product of eight-bit operands. A pass that only rounds them is none."""
+        return self.flop > 0 and "int8" in self.detail
+
 
 @dataclass(frozen=True)
 class Memory:

@@ -24,7 +24,8 @@ def durations(plan: CpuPlan) -> dict[str, Duration]:
 
     found = {}
     for name, schedule in plan.schedules.items():
-        converting = per_weight * sum(prod(weight.shape) for weight, held in schedule.unpacked.items() if held)
+        converted = [*(weight for weight, held in schedule.unpacked.items() if held), *schedule.int8_weights]
+        converting = per_weight * sum(prod(weight.shape) for weight in converted)
         setup = seconds(step for step in schedule.steps if step.tensor.step_invariant)
         run = seconds(step for step in schedule.steps if not step.tensor.step_invariant)
         pictures = plan.stages[name].pictures

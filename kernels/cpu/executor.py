@@ -12,9 +12,10 @@ from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from sdcli.kernels import graph, host
 from sdcli.kernels.backend import Array, Duration, Layer, Loaded, Progress, Stage, interleaved
-from sdcli.kernels.cpu import operations
+from sdcli.kernels.cpu import int8_product, operations
 from sdcli.kernels.cpu.convolution import Lap, convolve
 from sdcli.kernels.cpu.durations import durations
+from sdcli.kernels.cpu.int8_product import Int8Weight
 from sdcli.kernels.cpu.plan import CpuPlan, Schedule, Step, make_plan
 from sdcli.kernels.graph import Tensor
 from sdcli.kernels.levels import Levels, to_levels
@@ -44,7 +45,7 @@ class CpuBackend:
 
     def load(self, plan: CpuPlan, progress: Progress | None = None) -> Loaded:
         """Reads nothing yet: a network's weights are converted when it runs, in place of the last one's."""
-        self._weights.keep_only({weight for schedule in plan.schedules.values() for weight in schedule.unpacked})
+        self._weights.keep_only({w for each in plan.schedules.values() for w in (*each.unpacked, *each.int8_weights)})
         programs = {name: CpuProgram(each, self._weights, plan.stages[name]) for name, each in plan.schedules.items()}
         return Loaded(plan, programs, 0.0)
 
@@ -82,24 +83,29 @@ class CpuBackend:
 
 
 class _HeldWeights:
-    """The running network's weights: each in float32, or with its stored bytes at hand to unpack at every use."""
+    """The running network's weights: each in float32, in int8, or with its stored bytes at hand to unpack at every use."""
 
     def __init__(self) -> None:
         self._held: dict[Weight, Floats | Weight] = {}
+        self.int8: dict[Weight, Int8Weight] = {}
         self._schedule: Schedule | None = None
 
     @property
     def own_bytes(self) -> int:
-        return sum(held.nbytes for held in self._held.values() if isinstance(held, np.ndarray))
+        return sum(held.nbytes for held in (*self._held.values(), *self.int8.values()) if not isinstance(held, Weight))
 
     def keep_only(self, wanted: Container[Weight]) -> None:
         self._schedule, self._held = None, {weight: held for weight, held in self._held.items() if weight in wanted}
+        self.int8 = {weight: held for weight, held in self.int8.items() if weight in wanted}
 
     def switch_to(self, schedule: Schedule) -> None:
         if schedule is self._schedule:
             return
         self._schedule, wanted = None, schedule.unpacked
         self._held = {w: held for w, held in self._held.items() if wanted.get(w) == isinstance(held, np.ndarray)}
+        self.int8 = {weight: held for weight, held in self.int8.items() if weight in schedule.int8_weights}
+        for weight in schedule.int8_weights - self.int8.keys():
+            self.int8[weight] = Int8Weight.of(_unpack(weight))
         for weight, unpacked in wanted.items():
             if weight not in self._held:
                 self._held[weight] = _unpack(weight) if unpacked else _read_once(weight)
@@ -181,10 +187,15 @@ class CpuProgram:
 
     def _run_step(self, step: Step, values: dict[Tensor, Floats]) -> list[tuple[Layer, float]]:
         tensor, method, watch = step.tensor, step.layers[-1].method, _Stopwatch()
-        weights = [self._weights[weight] for weight in tensor.weights]
+        inputs = [values[source] for source in tensor.inputs]
+        weights = [self._weights[weight] for weight in tensor.weights if weight is not step.int8_weight]
         watch.lap("unpack")
         with _BLAS.limit(limits=1) if step.one_thread else nullcontext():
-            values[tensor] = _compute(tensor, method, [values[source] for source in tensor.inputs], weights, watch.lap)
+            if step.int8_weight and isinstance(op := tensor.op, graph.Conv):
+                rounded, bias = self._weights.int8[step.int8_weight], weights[0] if op.bias else None
+                values[tensor] = int8_product.multiply(op, tensor.shape, method, inputs[0], rounded, bias, watch.lap)
+            else:
+                values[tensor] = _compute(tensor, method, inputs, weights, watch.lap)
         watch.lap(method)
         return [(layer, watch.milliseconds[layer.method]) for layer in step.layers]
 

@@ -1,13 +1,13 @@
 """For each graph: the order of work, each convolution's method, when tensors die, and what it all costs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from re import sub
 
-from sdcli.kernels import formats
+from sdcli.kernels import formats, int8
 from sdcli.kernels.backend import Layer, Memory, Method, Stage
-from sdcli.kernels.cpu import convolution, operations
+from sdcli.kernels.cpu import convolution, int8_product, operations
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.kernels.graph import (
     Activation,
@@ -36,6 +36,7 @@ THREADED_FLOP = 150e6
 _TRAFFIC = {GroupNorm: 10, LayerNorm: 10, Activation: 8, LeakyRelu: 6, Geglu: 24}
 _SCORE_TRAFFIC = 4
 _UNPACK_TRAFFIC = 8
+_ROUNDING_TRAFFIC = 12
 _PIECES_ALIVE = 6
 
 
@@ -45,6 +46,7 @@ class Step:
     layers: tuple[Layer, ...]  # the last one computes the tensor; any before it unpack or unfold for it
     one_thread: bool
     dying: tuple[Tensor, ...]
+    int8_weight: Weight | None
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,13 @@ class Schedule:
     steps: Sequence[Step]
     kept: frozenset[Tensor]  # results of step-invariant work that each run needs
     unpacked: Mapping[Weight, bool]  # whether it is held in float32, rather than as stored
+    int8_weights: frozenset[Weight]  # held rotated and rounded
     scratch_bytes: int
 
     @property
     def weight_bytes(self) -> int:
-        return sum(4 * prod(w.shape) if unpacked else w.stored.nbytes for w, unpacked in self.unpacked.items())
+        plain = sum(4 * prod(w.shape) if unpacked else w.stored.nbytes for w, unpacked in self.unpacked.items())
+        return plain + sum(map(int8_product.held_bytes, self.int8_weights))
 
     @property
     def kept_bytes(self) -> int:
@@ -112,19 +116,24 @@ def _schedule(name: str, stage: Stage, graph: Graph, *, unpack: bool) -> Schedul
     kept = frozenset(tensor for tensor in (*needed, *graph.outputs.values()) if tensor.step_invariant)
     lasting = {*kept, *graph.inputs.values(), *graph.outputs.values()}
     last_reader = {source: tensor for tensor in work for source in tensor.inputs if source not in lasting}
-    unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in t.weights}
+    rounded = {t: t.weights[0] for t in work if stage.precision == "int8" and int8.is_eligible(t)}
+    plain = {tensor: tensor.weights[tensor in rounded :] for tensor in work}
+    unpacked = {w: unpack and not formats.is_quantized(w.stored.format) for t in work for w in plain[t]}
 
     steps = []
     live = peak = sum(map(_bytes, {*kept, *graph.inputs.values()}))
     for tensor in work:
         dying = tuple({source for source in tensor.inputs if last_reader.get(source) is tensor})
-        layers = _layers(name, tensor, stage.method, [w for w in tensor.weights if not unpacked[w]])
+        packed = [weight for weight in plain[tensor] if not unpacked[weight]]
+        layers = _layers(name, tensor, stage.method, packed, is_int8=tensor in rounded)
         one_thread = 0 < _flop_of_one_product(tensor, layers[-1].method) < THREADED_FLOP
-        steps.append(Step(tensor, layers, one_thread, dying))
+        steps.append(Step(tensor, layers, one_thread, dying, rounded.get(tensor)))
         live += 0 if tensor in kept else _bytes(tensor)
         peak = max(peak, live + sum(layer.scratch_bytes for layer in layers))
         live -= sum(map(_bytes, dying))
-    return Schedule(graph, steps, kept, unpacked, peak + stage.pictures * stage.spare_bytes)
+    return Schedule(
+        graph, steps, kept, unpacked, frozenset(rounded.values()), peak + stage.pictures * stage.spare_bytes
+    )
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -143,7 +152,9 @@ def _flop_of_one_product(tensor: Tensor, method: str) -> int:
     return 0
 
 
-def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]) -> tuple[Layer, ...]:
+def _layers(
+    stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight], *, is_int8: bool
+) -> tuple[Layer, ...]:
     op, weights = tensor.op, tensor.weights
     kind = op.function if isinstance(op, Activation) else sub("(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
     name = weights[0].stored.name.removesuffix(".weight") if weights else kind
@@ -175,6 +186,8 @@ def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]
         methods = ["gemm"] if pointwise else ["im2col", "direct", "implicit"] if method == "auto" else [method]
         choices = [convolution_layers(op, each) for each in methods]
         layers = min(choices, key=lambda choice: sum(layer.estimate_ms for layer in choice))
+        if is_int8:
+            layers[-1] = _in_int8(layers[-1], op, tensor)
     elif isinstance(op, Attention):
         keys = tensor.inputs[1].shape.pixels
         queries = min(tensor.shape.pixels, operations.queries_at_once(keys))
@@ -186,3 +199,15 @@ def _layers(stage: str, tensor: Tensor, method: Method, packed: Sequence[Weight]
     if floats := sum(prod(weight.shape) for weight in packed):
         layers.insert(0, layer("unpack", 2 * floats, _UNPACK_TRAFFIC * floats, floats))
     return tuple(layers)
+
+
+def _in_int8(layer: Layer, op: Conv, tensor: Tensor) -> Layer:
+    """Slower than float32: here it is a reference for the cards."""
+    source = tensor.inputs[0].shape
+    traffic = _ROUNDING_TRAFFIC * (prod(source) + prod(tensor.shape)) + 2 * prod(op.weight.shape)
+    return replace(
+        layer,
+        detail=f"int8, {layer.detail}",
+        scratch_bytes=4 * int8_product.scratch_floats(op, source, tensor.shape, layer.scratch_bytes // 4),
+        estimate_ms=layer.estimate_ms + traffic / FLOATS_PER_MS,
+    )

@@ -67,6 +67,17 @@ def test_planned_memory_is_what_a_run_takes(method):
     assert plan.memory.peak < 40 * MIB  # all of its tensors come to 113 MiB
 
 
+@pytest.mark.parametrize("channels", [32, 512])
+def test_planned_memory_holds_in_int8(channels):
+    x, ones, backend = placeholder("x", (1, 64, 64, 256)), weight(np.ones(256)), CpuBackend()
+    h = silu(group_norm(x, ones, ones, groups=8, eps=1e-5))
+    graph = Graph({"y": conv2d(h, weight(normal(0, (channels, 256, 3, 3))), padding=1)})
+    plan = backend.plan({"sampling": Stage(graph, "direct", precision="int8")})
+
+    assert plan.memory.weights == channels * (256 * 9 + 4) + 256 * 4
+    assert 0.8 < measured_peak(backend, plan) / plan.memory.peak < 1.02  # a slab's tile is planned with all channels
+
+
 def test_attention_never_holds_all_of_its_scores():
     x, backend = placeholder("x", (1, 64, 64, 8)), CpuBackend()
     plan = backend.plan({"decode": Stage(Graph({"y": attention(x, x, x, heads=1)}))})

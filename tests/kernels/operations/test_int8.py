@@ -1,0 +1,184 @@
+"""Eight-bit products, against their definition in float64, where whole numbers of this size add exactly."""
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from sdcli.kernels.backend import Stage
+from sdcli.kernels.graph import Graph, conv2d, group_norm, layer_norm, linear, placeholder, silu
+from sdcli.kernels.weights import LowRank
+from tests.kernels import reference
+from tests.kernels.support import METHODS, SUM_ULP, assert_within, normal, rounding, run, table, weight
+
+HADAMARD = reduce(np.kron, [[[1, 1], [1, -1]]] * 7)
+SIGNS = np.array([(-1) ** sum(j & pair == pair for pair in (0b11, 0b11000, 0b1100000)) for j in range(128)])
+ROTATION = SIGNS[:, None] * HADAMARD / np.sqrt(128)
+
+LINEAR = {  # input's shape, output channels
+    "one-block": ((1, 1, 5, 128), 32),
+    "fewest-channels": ((2, 1, 2, 32), 32),
+    "ragged-rows-columns-and-depth": ((2, 7, 11, 328), 136),
+    "deeper-than-float32-counts": ((1, 3, 3, 2056), 40),
+}
+LARGE_LINEAR = {"feed-forward-output": ((2, 16, 16, 5120), 1280)}
+CONV = {  # input's shape, output channels, padding
+    "ragged": ((2, 9, 7, 160), 40, 1),
+    "one-pixel": ((2, 1, 1, 128), 32, 1),
+    "unpadded": ((1, 5, 6, 32), 32, 0),
+}
+
+
+@pytest.fixture
+def backend(backend):
+    if backend.name != "CPU":
+        pytest.skip("only NumPy has eight-bit products")
+    return backend
+
+
+def quantize(x, axes):
+    """Rotated values in units of their scale, before rounding, and the scales."""
+    blocks = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 128)])
+    rotated = (blocks.reshape(-1, 128) @ ROTATION).reshape(blocks.shape)
+    scales = abs(rotated).max(axes, keepdims=True) / 127
+    return rotated / np.where(scales > 0, scales, 1), scales
+
+
+def expected(backend, x, w, bias=0.0, padding=0):
+    """The result and its bound. A value that lies on a tie, within its own error, may be rounded either way."""
+    taps = w[:, None, None] if w.ndim == 2 else w.transpose(0, 2, 3, 1)
+    (rows, row_scales), (taps, tap_scales) = quantize(x, 3 if w.ndim == 2 else (1, 2, 3)), quantize(taps, (1, 2, 3))
+
+    def product(left, right):
+        sums = reference.conv2d(left, right.transpose(0, 3, 1, 2), 1, [padding] * 4)
+        return sums * row_scales * tap_scales.reshape(-1)
+
+    def ties(values, error):
+        return 1.0 * (abs(values % 1 - 0.5) < error)
+
+    error = 8 * SUM_ULP * 127
+    exact = product(np.rint(rows), np.rint(taps))
+    doubt = product(ties(rows, error + rounding(backend, 127)), abs(taps) + 1)
+    doubt += product(abs(rows) + 1, ties(taps, error))
+    return exact + bias, doubt + 16 * SUM_ULP * abs(exact) + rounding(backend, abs(exact) + abs(bias))
+
+
+def with_outliers(seed, shape):
+    """Channels and images differ in size, so that a scale taken from the wrong place shows."""
+    sizes = 2.0 ** np.random.default_rng(seed).integers(-3, 4, (*shape[:-1], 1))
+    return normal(seed, shape, mean=0.5) * sizes * np.where(np.arange(shape[-1]) % 37 == 5, 16, 1)
+
+
+def int8_layers(backend, result, precision="int8"):
+    plan = backend.plan({"test": Stage(Graph({"result": result}), precision=precision)})
+    return [layer.name for layer in plan.layers if layer.is_int8]
+
+
+@table(LINEAR, LARGE_LINEAR)
+def test_linear(backend, case):
+    shape, channels = case
+    x, w, bias = with_outliers(0, shape), normal(1, (channels, shape[3]), deviation=0.05), normal(2, channels)
+
+    got = run(backend, lambda tensor: linear(tensor, weight(w), weight(bias)), x, precision="int8")
+
+    assert_within(got, *expected(backend, x, w, bias))
+    exact = x @ w.T + bias
+    decibels = 10 * np.log10(np.square(exact).sum() / np.square(got - exact).sum())
+    assert 35 < decibels < 50  # two normal operands, each with its largest value at 5 deviations, give 36
+
+
+def test_a_layer_norm_is_applied_before_rounding(backend):
+    x, w = with_outliers(0, (2, 1, 9, 192)), normal(1, (48, 192), deviation=0.05)
+    scale, shift = normal(2, 192, mean=1), normal(3, 192)
+
+    def layer(tensor):
+        return linear(layer_norm(tensor, weight(scale), weight(shift), eps=1e-5), weight(w))
+
+    normalized = reference.standardize(x, 3, 1e-5)[0] * scale + shift
+    assert_within(run(backend, layer, x, precision="int8"), *expected(backend, normalized, w))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@table(CONV)
+def test_convolution(backend, case, method):
+    shape, channels, padding = case
+    x, w, bias = with_outliers(0, shape), normal(1, (channels, shape[3], 3, 3), deviation=0.05), normal(2, channels)
+    scale, shift = normal(3, shape[3], mean=1), normal(4, shape[3])
+
+    def layer(tensor):
+        normalized = group_norm(tensor, weight(scale), weight(shift), groups=8, eps=1e-5)
+        return conv2d(silu(normalized), weight(w), weight(bias), padding=padding)
+
+    activated = reference.silu(reference.standardize_groups(x, 8, 1e-5)[0] * scale + shift)
+    got = run(backend, layer, x, method=method, precision="int8")
+    assert_within(got, *expected(backend, activated, w, bias, padding))
+
+
+def test_a_lora_is_applied_before_rounding(backend):
+    x, w, up, down = normal(0, (1, 1, 4, 128)), normal(1, (32, 128)), normal(2, (32, 4)), normal(3, (4, 128))
+    patched = replace(weight(w), patches=(LowRank(up.astype(np.float16), down.astype(np.float16), 0.5),))
+
+    got = run(backend, lambda tensor: linear(tensor, patched), x, precision="int8")
+
+    assert_within(got, *expected(backend, x, w + 0.5 * up @ down))
+
+
+def test_sums_are_exact_at_the_greatest_depth(backend):
+    """SDXL's deepest has 23,040 terms. Here the halves pass 2^27, and cancel but for one small term."""
+    rng, half = np.random.default_rng(0), 23040 // 2
+    rows, columns, order = rng.integers(100, 128, (3, half)), rng.integers(100, 128, (32, half)), rng.permutation(half)
+    rows, columns = np.hstack([rows, rows[:, order]]), np.hstack([columns, -columns[:, order]])
+    columns[:, np.argmin(columns[0, :half])] -= 1
+
+    def unrotated(levels):
+        return ((levels.reshape(-1, 128) @ HADAMARD) * SIGNS / 128).astype(np.float16).reshape(levels.shape)
+
+    x, w = unrotated(rows).astype(float)[None, None], unrotated(columns).astype(float)
+    got = run(backend, lambda tensor: linear(tensor, weight(w)), x, precision="int8")
+
+    scales = quantize(x, 3)[1] * quantize(w, 1)[1].T
+    assert_within(got / scales, (rows @ columns.T)[None, None], 0.25)
+
+
+def test_rows_of_zeros_give_the_bias(backend):
+    x, w, bias = normal(0, (1, 1, 3, 64)), normal(1, (32, 64)), normal(2, 32)
+    x[0, 0, 1] = w[7] = 0
+
+    got = run(backend, lambda tensor: linear(tensor, weight(w), weight(bias)), x, precision="int8")[0, 0]
+
+    assert (got[1] == bias).all() and (got[:, 7] == bias[7]).all()
+
+
+@pytest.mark.parametrize("fault", [np.inf, -np.inf, np.nan])
+def test_an_overflow_is_passed_on(backend, fault):
+    x, w = normal(0, (1, 1, 3, 256)), normal(1, (32, 256))
+    x[0, 0, 1, 200] = w[7, 3] = fault
+
+    got = run(backend, lambda tensor: linear(tensor, weight(w)), x, precision="int8")[0, 0]
+
+    assert (np.isnan(got) == (np.arange(3)[:, None] == 1) | (np.arange(32) == 7)).all()
+
+
+def test_only_eligible_layers_are_taken_and_only_on_request(backend):
+    def named(name, *shape):
+        return weight(np.zeros(shape), f"{name}.weight")
+
+    x, ones = placeholder("x", (1, 8, 8, 64)), weight(np.ones(64))
+    normalized = group_norm(x, ones, ones, groups=8, eps=1e-5)
+    taken = linear(x, named("linear", 64, 64)) + conv2d(silu(normalized), named("conv", 64, 64, 3, 3), padding=1)
+    spared = [
+        linear(x[:, :1, :1], named("embedding", 64, 64)),
+        linear(placeholder("text", (1, 1, 77, 64), step_invariant=True), named("keys", 64, 64)),
+        linear(x, named("few-outputs", 24, 64)),
+        linear(x[:, :, :, :24], named("few-inputs", 64, 24)),
+        linear(x[:, :, :, :36], named("misaligned", 64, 36)),
+        conv2d(x, named("shortcut", 64, 64, 1, 1)),
+        conv2d(silu(x), named("no-norm", 64, 64, 3, 3), padding=1),
+        conv2d(normalized, named("no-silu", 64, 64, 3, 3), padding=1),
+        conv2d(silu(normalized), named("strided", 64, 64, 3, 3), stride=2, padding=1),
+    ]
+
+    assert int8_layers(backend, taken) == ["linear", "conv"]
+    assert int8_layers(backend, taken, "fp16") == []
+    assert [name for result in spared for name in int8_layers(backend, result)] == []
