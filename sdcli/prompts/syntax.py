@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from math import prod
 from typing import NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.prompts.templates import has_wildcards
 
 MAX_WEIGHT, MAX_PARTS = 1000, 32
+_ROUND_FACTOR = 1.1
 NUMBER = r"[+-]?+(?:\d++\.?+\d*+|\.\d++)"
 _EMBEDDING_FOLDERS = r"embedding:(?:[^][()\s,:\\]++\\(?![][()\\]))+"  # Windows' slashes there escape nothing
 _PLAIN_TEXT = r"(?>(?:(?!BREAK\b|embedding:)\w++|[^][()\\:\w]++)+)"  # as one piece, for speed
@@ -19,6 +21,7 @@ _PIECE = re.compile(
        | :\s*+(?P<number>{NUMBER})\s*+(?P<numbered>\)) | {_EMBEDDING_FOLDERS} | {_PLAIN_TEXT} | \w+ | .""",
     re.VERBOSE | re.DOTALL,
 )
+_NUMBERED = re.compile(rf":\s*+({NUMBER})\s*+\)")
 _TAG = re.compile(r"<(lora|lyco|hypernet):([^<>]*+)(>?)", re.IGNORECASE)
 _EMBEDDING = re.compile(r"\bembedding:((?>(?:[^][()\s,:|<\\]|\\[][()]|:?[\\/])*))")
 _AND = re.compile(r"\bAND\b")
@@ -55,6 +58,15 @@ def parse(text: str) -> Prompt:
         for section in _weighted_sections(text)
     ]
     return Prompt(sections, loras, [notice for sign, notice in _READ_AS_TEXT.items() if re.search(sign, text)])
+
+
+def check(text: str) -> list[LoraTag]:
+    """Raises as `parse` does, and gives the tags. Few prompts have brackets enough to need parsing for that."""
+    loras, plain = lora_tags(text), _TAG.sub("", text)
+    factors = [*[_ROUND_FACTOR] * plain.count("("), *(max(abs(float(x)), 1) for x in _NUMBERED.findall(plain))]
+    if prod(factors) > MAX_WEIGHT / 2:
+        parse(text)
+    return loras
 
 
 def weighted_parts(prompt: str) -> list[Run]:
@@ -152,7 +164,7 @@ class _Brackets:
 
 
 def _weighted_sections(text: str) -> Iterator[list[Run]]:
-    round_, square = _Brackets(1.1), _Brackets(1 / 1.1)
+    round_, square = _Brackets(_ROUND_FACTOR), _Brackets(1 / _ROUND_FACTOR)
     kinds = {"(": round_, ")": round_, "[": square, "]": square}
     sections: list[list[tuple[str, int, int]]] = [[]]
     for piece in _PIECE.finditer(text):

@@ -161,8 +161,9 @@ class Group:
 
     def with_models(self, change: Callable[[Setting, str], str]) -> Self:
         changes: dict[str, Any] = {}
-        for name, setting in self._settings.items():
-            if setting.names == "model" and (value := getattr(self, name)) and setting.has_effect(vars(self)):
+        settings = self._settings
+        for name, value in vars(self).items():
+            if (setting := settings[name]).names == "model" and value and setting.has_effect(vars(self)):
                 values = value if setting.repeatable else [value]
                 new = [
                     each if each in (*setting.words, *setting.built_in) else change(setting, each) for each in values

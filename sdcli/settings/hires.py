@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Literal
 
-from sdcli.prompts.syntax import parse
+from sdcli.prompts.syntax import check
 from sdcli.prompts.templates import has_wildcards
 from sdcli.sampling.names import SAMPLERS, SCHEDULERS, sampler_named, scheduler_named
 from sdcli.settings.declare import Group, Setting, Webui
@@ -72,4 +72,4 @@ class HiresSettings(Group):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.hires_prompt and not has_wildcards(self.hires_prompt):
-            parse(self.hires_prompt)
+            check(self.hires_prompt)

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from sdcli.errors import RequestError
-from sdcli.prompts.syntax import parse
+from sdcli.prompts.syntax import check
 from sdcli.prompts.templates import has_wildcards
 from sdcli.settings.declare import Group, Setting, Webui
 
@@ -30,6 +30,6 @@ class PromptSettings(Group):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not has_wildcards(self.prompt):  # or else it is checked once they are chosen
-            parse(self.prompt)
-        if not has_wildcards(self.negative_prompt) and parse(self.negative_prompt).loras:
+            check(self.prompt)
+        if not has_wildcards(self.negative_prompt) and check(self.negative_prompt):
             raise RequestError(NO_NEGATIVE_LORA)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sdcli.errors import FileError, RequestError
@@ -10,7 +10,7 @@ from sdcli.library.library import Library
 from sdcli.models.tokenizer import COMMA
 from sdcli.pipeline.steps.text import emphasize
 from sdcli.prompts.chunks import Weighted, pack
-from sdcli.prompts.syntax import parse
+from sdcli.prompts.syntax import check, parse
 
 WEBUI = {
     "a (red) fox": [("a ", 1), ("red", 1.1), (" fox", 1)],
@@ -72,6 +72,19 @@ def test_any_prompt_parses_or_is_refused(text):
     assert all(abs(run.weight) <= 1000 for runs in sections for run in runs)
     if "<lora:" not in text:
         assert sum(run.text.count("a") for runs in sections for run in runs) == text.count("a")
+
+
+@given(st.lists(st.sampled_from([*"()[]a", "(" * 40, ":40)", ": -40 )", ":4<lora:a>0)", "<lora:"])).map("".join))
+@example("((a:4<lora:a>0): -40 )")
+@example("(" * 73 + "a")
+def test_checking_agrees_with_parsing(text):
+    def outcome(read):
+        try:
+            return read(text)
+        except RequestError as error:
+            return str(error)
+
+    assert outcome(check) == outcome(lambda text: parse(text).loras)
 
 
 @given(st.text(st.characters(exclude_characters="<B"), min_size=1))
