@@ -1,13 +1,13 @@
 """Buffers that are never alive together share memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
-
-import numpy as np
+from itertools import accumulate, chain
 
 from sdcli.kernels.cuda.plan.launch import Block, Buffer, Launch, round_up
 from sdcli.kernels.cuda.plan.layouts import ALIGNMENT
 
 Span = tuple[int, int]  # the first and last launch
+_Range = tuple[int, int]  # of bytes in the arena
 
 
 def lifetimes(
@@ -29,28 +29,32 @@ def lifetimes(
 
 def place(spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
     """Offsets, and the arena's size. The largest buffers go first or, if that leaves gaps, the large and lasting."""
-    changes = np.zeros(2 + max((last for _, last in spans.values()), default=0))
+    launches = 1 + max((last for _, last in spans.values()), default=0)
+    changes = [0] * (launches + 1)
     for block, (first, last) in spans.items():
-        changes[first] += round_up(block.nbytes, ALIGNMENT)
-        changes[last + 1] -= round_up(block.nbytes, ALIGNMENT)
+        size = round_up(block.nbytes, ALIGNMENT)
+        changes[first] += size
+        changes[last + 1] -= size
     length = {block: last + 1 - first for block, (first, last) in spans.items()}
-    placed = _lowest_gaps(sorted(spans, key=lambda block: (-block.nbytes, -length[block])), spans)
-    if placed[1] <= 1.03 * changes.cumsum().max():
+    placed = _lowest_gaps(sorted(spans, key=lambda block: (-block.nbytes, -length[block])), spans, launches)
+    if placed[1] <= 1.03 * max(accumulate(changes)):
         return placed
-    other = _lowest_gaps(sorted(spans, key=lambda block: -block.nbytes * length[block] ** 0.5), spans)
+    other = _lowest_gaps(sorted(spans, key=lambda block: -block.nbytes * length[block] ** 0.5), spans, launches)
     return min(placed, other, key=lambda found: found[1])
 
 
-def _lowest_gaps(blocks: Sequence[Block], spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
+def _lowest_gaps(blocks: Sequence[Block], spans: Mapping[Block, Span], launches: int) -> tuple[dict[Block, int], int]:
     """Puts each block in turn into the lowest gap that holds it."""
-    first, last = np.array([spans[block] for block in blocks]).reshape(-1, 2).T
-    starts, ends = np.zeros((2, len(blocks)), np.int64)
-    for i, block in enumerate(blocks):
-        size, offset = round_up(block.nbytes, ALIGNMENT), 0
-        coexisting = np.flatnonzero((first[:i] <= last[i]) & (last[:i] >= first[i]))
-        for start, end in sorted(zip(starts[coexisting].tolist(), ends[coexisting].tolist(), strict=True)):
+    alive: list[list[_Range]] = [[] for _ in range(launches)]
+    beginning: list[list[_Range]] = [[] for _ in range(launches)]
+    offsets, top = {}, 0
+    for block in blocks:
+        (first, last), size, offset = spans[block], round_up(block.nbytes, ALIGNMENT), 0
+        for start, end in sorted(chain(alive[first], *beginning[first + 1 : last + 1])):
             if start >= offset + size:
                 break
             offset = max(offset, end)
-        starts[i], ends[i] = offset, offset + size
-    return dict(zip(blocks, starts.tolist(), strict=True)), int(ends.max(initial=0))
+        offsets[block], taken, top = offset, (offset, offset + size), max(top, offset + size)
+        for ranges in (beginning[first], *alive[first : last + 1]):
+            ranges.append(taken)
+    return offsets, top
