@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from math import gcd, prod
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from sdcli.kernels.weights import Stored, Weight
@@ -167,6 +168,7 @@ Op = (
 )  # fmt: skip
 
 _serials = count()
+_is_step_invariant = attrgetter("step_invariant")
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +181,7 @@ class Tensor:
 
     def __post_init__(self) -> None:
         sources = [self.op] if isinstance(self.op, Input) else self.inputs
-        object.__setattr__(self, "step_invariant", all(source.step_invariant for source in sources))
+        object.__setattr__(self, "step_invariant", all(map(_is_step_invariant, sources)))
 
     @property
     def channels(self) -> int:
@@ -201,15 +203,15 @@ class Tensor:
 
     def plus(self, other: "Tensor", gain: float = 1.0) -> "Tensor":
         """self + gain * other"""
-        vectors = [Shape(batch, 1, 1, self.channels) for batch in (1, self.shape.batch)]
-        _require(other.shape in (self.shape, *vectors), f"cannot add {other.shape} to {self.shape}")
+        vectors = (1, 1, 1, self.channels), (self.shape.batch, 1, 1, self.channels)
+        _require(other.shape in (self.shape, *vectors), "cannot add {} to {}", other.shape, self.shape)
         return Tensor(Add(gain), (self, other), self.shape)
 
     def __getitem__(self, slices: slice | tuple[slice, ...]) -> "Tensor":
         """A view, as in NumPy. Steps are positive, and 1 along the channels."""
         given = slices if isinstance(slices, tuple) else (slices,)
         ranges = [range(size)[s] for size, s in zip(self.shape, given + (slice(None),) * 4, strict=False)]
-        _require(all(r and r.step > 0 for r in ranges) and ranges[3].step == 1, f"cannot take the view {slices}")
+        _require(all(r and r.step > 0 for r in ranges) and ranges[3].step == 1, "cannot take the view {}", slices)
         op = Slice(tuple(r.start for r in ranges), tuple(r.step for r in ranges))
         return Tensor(op, (self,), Shape(*map(len, ranges)))
 
@@ -251,9 +253,10 @@ def textbook_flop(tensor: Tensor) -> int:
     return 0
 
 
-def _require(condition: bool, fault: str) -> None:
+def _require(condition: bool, fault: str, *values: object) -> None:
+    """The values are spelled out only for a fault, since a graph has thousands of operations."""
     if not condition:
-        raise ValueError(fault)
+        raise ValueError(fault.format(*values))
 
 
 def placeholder(name: str, shape: tuple[int, int, int, int], *, step_invariant: bool = False) -> Tensor:
@@ -263,13 +266,14 @@ def placeholder(name: str, shape: tuple[int, int, int, int], *, step_invariant: 
 def conv2d(
     x: Tensor, weight: Weight, bias: Weight | None = None, *, stride: int = 1, padding: int | Padding = 0
 ) -> Tensor:
-    pad = Padding(*[padding] * 4) if isinstance(padding, int) else padding
+    pad = Padding(padding, padding, padding, padding) if isinstance(padding, int) else padding
     op = Conv(weight, bias, stride, pad)
-    height = (pad.top + x.shape.height + pad.bottom - op.window[0]) // stride + 1
-    width = (pad.left + x.shape.width + pad.right - op.window[1]) // stride + 1
-    _require(weight.shape[1] == x.channels and min(height, width) > 0, f"{weight.shape} does not fit {x.shape}")
-    _require(stride in (1, 2) and max(op.window) <= 5, "windows go up to 5x5, and strides up to 2")
-    return Tensor(op, (x,), Shape(x.shape.batch, height, width, weight.shape[0]))
+    shape, window = weight.shape, op.window
+    height = (pad.top + x.shape.height + pad.bottom - window[0]) // stride + 1
+    width = (pad.left + x.shape.width + pad.right - window[1]) // stride + 1
+    _require(shape[1] == x.channels and height > 0 and width > 0, "{} does not fit {}", shape, x.shape)
+    _require(stride in (1, 2) and max(window) <= 5, "windows go up to 5x5, and strides up to 2")
+    return Tensor(op, (x,), Shape(x.shape.batch, height, width, shape[0]))
 
 
 def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
@@ -277,7 +281,7 @@ def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
 
 
 def group_norm(x: Tensor, scale: Weight, shift: Weight, *, groups: int, eps: float) -> Tensor:
-    _require(x.channels % groups == 0, f"{x.channels} channels do not make {groups} groups")
+    _require(x.channels % groups == 0, "{} channels do not make {} groups", x.channels, groups)
     return Tensor(GroupNorm(scale, shift, groups, eps), (x,), x.shape)
 
 
@@ -294,7 +298,7 @@ def silu(x: Tensor) -> Tensor:
 
 
 def leaky_relu(x: Tensor, slope: float | Weight) -> Tensor:
-    _require(not isinstance(slope, Weight) or slope.shape == (x.channels,), f"the slopes do not fit {x.shape}")
+    _require(not isinstance(slope, Weight) or slope.shape == (x.channels,), "the slopes do not fit {}", x.shape)
     return Tensor(LeakyRelu(slope), (x,), x.shape)
 
 
@@ -304,38 +308,41 @@ def geglu(x: Tensor) -> Tensor:
 
 
 def scale(x: Tensor, factor: Tensor) -> Tensor:
-    _require(factor.shape in ((1, 1, 1, 1), (x.shape.batch, 1, 1, 1)), f"cannot scale {x.shape} by {factor.shape}")
+    _require(factor.shape in ((1, 1, 1, 1), (x.shape.batch, 1, 1, 1)), "cannot scale {} by {}", x.shape, factor.shape)
     return Tensor(Scale(), (x, factor), x.shape)
 
 
 def append(first: Tensor, second: Tensor) -> Tensor:
     width = first.shape.width + second.shape.width
     _require(
-        second.shape._replace(width=first.shape.width) == first.shape, f"cannot join {first.shape} and {second.shape}"
+        second.shape._replace(width=first.shape.width) == first.shape,
+        "cannot join {} and {}",
+        first.shape,
+        second.shape,
     )
     return Tensor(Append(), (first, second), first.shape._replace(width=width))
 
 
 def concat(first: Tensor, second: Tensor) -> Tensor:
-    _require(first.shape[:3] == second.shape[:3], f"cannot join {first.shape} and {second.shape}")
+    _require(first.shape[:3] == second.shape[:3], "cannot join {} and {}", first.shape, second.shape)
     return Tensor(Concat(), (first, second), first.shape._replace(channels=first.channels + second.channels))
 
 
 def upsample(x: Tensor, height: int, width: int) -> Tensor:
     """Nearest neighbour, to twice each side or one less."""
-    _require(((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], f"{height}x{width} does not double {x.shape}")
+    _require(((height + 1) // 2, (width + 1) // 2) == x.shape[1:3], "{}x{} does not double {}", height, width, x.shape)
     return Tensor(Resample(zoom=2), (x,), x.shape._replace(height=height, width=width))
 
 
 def pixel_shuffle(x: Tensor, zoom: int) -> Tensor:
     batch, height, width, channels = x.shape
-    _require(channels % zoom**2 == 0, f"cannot spread {x.shape} by {zoom}")
+    _require(channels % zoom**2 == 0, "cannot spread {} by {}", x.shape, zoom)
     return Tensor(Shuffle(zoom, True), (x,), Shape(batch, height * zoom, width * zoom, channels // zoom**2))
 
 
 def pixel_unshuffle(x: Tensor, zoom: int) -> Tensor:
     batch, height, width, channels = x.shape
-    _require(height % zoom == width % zoom == 0, f"cannot gather {x.shape} by {zoom}")
+    _require(height % zoom == width % zoom == 0, "cannot gather {} by {}", x.shape, zoom)
     return Tensor(Shuffle(zoom, False), (x,), Shape(batch, height // zoom, width // zoom, channels * zoom**2))
 
 
@@ -363,12 +370,12 @@ def attention(
 ) -> Tensor:
     """softmax(gain q k^T / sqrt(head size)) v. `key_counts` is a [batch, 1, 1, 1] placeholder, or a view of one."""
     fits = k.shape == v.shape and (k.shape.batch, k.channels) == (q.shape.batch, q.channels)
-    _require(fits and q.channels % (8 * heads) == 0, f"cannot attend from {q.shape} to {k.shape} in {heads} heads")
+    _require(fits and q.channels % (8 * heads) == 0, "cannot attend from {} to {} in {} heads", q.shape, k.shape, heads)
     _require(q.channels <= 160 * heads or q.channels % (32 * heads) == 0, "a head above 160 is a multiple of 32")
     if extra_keys:
         is_plain = q.channels <= 160 * heads and not causal
         _require(
-            is_plain and extra_keys <= min(MAX_EXTRA_KEYS, k.shape.pixels - 1), f"cannot set {extra_keys} keys apart"
+            is_plain and extra_keys <= min(MAX_EXTRA_KEYS, k.shape.pixels - 1), "cannot set {} keys apart", extra_keys
         )
     op = Attention(heads, causal, gain, extra_keys)
     return Tensor(op, (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
