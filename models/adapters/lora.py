@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -89,6 +90,7 @@ def _names_by_key(model: Model) -> dict[str, str]:
     return by_key
 
 
+@lru_cache(1 << 14)  # LoRAs for one family share their names
 def _parse(name: str) -> tuple[str, str] | None:
     """The key of the weight that a file's tensor changes, and its role in the change."""
     if not (suffix := _SUFFIX.search(name)):
