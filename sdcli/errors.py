@@ -17,8 +17,9 @@ class FileError(Error):
 
 
 class NumericError(Error):
-    def __init__(self, stage: str, half_sums: bool) -> None:
-        self.stage, self.half_sums = stage, half_sums  # the stage summed in fp16, which may be the cause
+    def __init__(self, stage: str, low_precision: bool) -> None:
+        self.stage = stage
+        self.low_precision = low_precision  # it summed in fp16 or multiplied in int8, which may be the cause
 
     def __str__(self) -> str:
         return (

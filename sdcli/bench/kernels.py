@@ -25,16 +25,17 @@ class Row:
 def measure(backend: Backend, kernel: str, progress: Progress, precision: Precision = "fp16") -> Iterator[Row]:
     cases = list(KERNELS[kernel]())
     stages = {case.name: Stage(Graph({"result": case.result}), case.method, precision=precision) for case in cases}
-    programs = backend.load(backend.plan(stages), progress).programs  # in one plan, they compile in parallel
+    loaded = backend.load(backend.plan(stages), progress)  # in one plan, they compile in parallel
+    in_int8 = {layer.stage for layer in loaded.plan.layers if layer.is_int8}
     element_bytes = 4 if backend.name == "CPU" else 2
     for done, case in enumerate(cases):
         progress(kernel, done, len(cases))
-        graph = stages[case.name].graph
-        us = 1000 * milliseconds(case, programs[case.name], random_inputs(backend, graph))
+        graph, name = stages[case.name].graph, case.name + (", int8" if case.name in in_int8 else "")
+        us = 1000 * milliseconds(case, loaded.programs[case.name], random_inputs(backend, graph))
         if case.traffic:
-            yield Row(kernel, case.name, us, gib_s=case.traffic * element_bytes / 2**30 / us * 1e6)
+            yield Row(kernel, name, us, gib_s=case.traffic * element_bytes / 2**30 / us * 1e6)
         else:
-            yield Row(kernel, case.name, us, tflops=graph.flop / us / 1e6)
+            yield Row(kernel, name, us, tflops=graph.flop / us / 1e6)
     progress(kernel, len(cases), len(cases))
 
 

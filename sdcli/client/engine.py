@@ -84,7 +84,8 @@ class RemoteEngine:
 
     def _job(self, request: Request) -> dict[str, Any]:
         changed = {name: value for name, value in request.changed().items() if SETTINGS[name].has_effect(vars(request))}
-        return {"model": self._model, "settings": changed}
+        # Left out, fp16 would give way to the server's own --precision, and so to another picture.
+        return {"model": self._model, "settings": changed | {"precision": request.precision}}
 
 
 def read_png(text: str) -> tuple[Image.Image, bytes]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from typer import Option, Typer
 
 from sdcli.commands.bench_tables import comparison, profile_tables, rate
-from sdcli.commands.common import open_engine
+from sdcli.commands.common import open_engine, refuse_int8
 from sdcli.commands.console import ProgressBar, notice, print_json, result, status, table
 from sdcli.commands.options import Given, Json, offer, spread
 from sdcli.commands.parsing import add_command
@@ -49,6 +49,8 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
         profile: Profile = False,
         json: Json = False,
     ) -> None:
+        if stage == "decode":
+            refuse_int8(options, "the VAE")
         engine = open_engine({"model": "seeded:sd1", **Saved.read().of(LoadSettings, "model", "models_dir"), **loading})
         request = engine.settle(Request(**options, cfg_scale=7))
         work = engine.job(request).stages[stage]
@@ -56,7 +58,8 @@ def _network_command(name: str, stage: Literal["sampling", "decode"], help: str)
         flop = len(work.graph.outputs) * engine.job(replace(request, cfg_scale=1)).stages[stage].graph.flop
         backend, size = engine.device.borrow(), (request.width, request.height)
         rows = _compare(backend, stage, work, flop, size, conv_method, profile=profile)
-        _show(f"{name} of {engine.model.name}, {request.width}x{request.height}", backend.name, rows, json)
+        title = f"{name} of {engine.model.name}, {request.width}x{request.height}"
+        _show(title + (f", {request.precision}" if "precision" in options else ""), backend.name, rows, json)
 
     add_command(app, command, f"bench {name} -m seeded:sdxl", name=name, help=help)
 
@@ -77,6 +80,7 @@ def upscale(
     """Time an upscaler. Default: seeded:x4plus, from 512x512."""
     from sdcli import load_upscaler
 
+    refuse_int8(options, "an upscaler")
     request = Request(**model, **options)
     size = request.width or 512, request.height or 512
     engine = load_upscaler(request.upscale_model or "seeded:x4plus", **device, notify=notice)

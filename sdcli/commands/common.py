@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from sdcli.commands.console import notice, table
 from sdcli.commands.options import Given
+from sdcli.errors import RequestError
 
 if TYPE_CHECKING:
     from sdcli import Engine, Report
@@ -18,6 +19,12 @@ def open_engine(options: Given) -> "Engine":
     engine = load(**options, notify=notice)
     notice(f"{engine.model.name}: {engine.model.settings.describe()}")
     return engine
+
+
+def refuse_int8(options: Given, network: str) -> None:
+    """For a command that runs no UNet. A saved int8 is no mistake, so only what was typed is checked."""
+    if options.get("precision") == "int8":
+        raise RequestError(f"--precision int8 is for the UNet alone, and {network} stays in fp16. Leave it out.")
 
 
 def concession_lines(concessions: Sequence[str]) -> list[str]:
@@ -40,4 +47,7 @@ def describe(report: "Report") -> str:
         )
         for name in names
     ]
-    return "\n".join([table((report.device, "seconds", "MiB", ""), cells), *concession_lines(report.concessions)])
+    int8 = [f"{report.int8_layers} layers of the UNet ran in int8."] if report.int8_layers else []
+    return "\n".join(
+        [table((report.device, "seconds", "MiB", ""), cells), *int8, *concession_lines(report.concessions)]
+    )

@@ -66,7 +66,8 @@ def plan(
     ]
     needs = job.needs(planned)
     answer = {"device": planner.name, "estimate_s": sum(seconds.values()), "budget_mib": planner.budget / MIB}
-    print_json(answer | {"batch_size": size, "memory": needs.memory, "concessions": needs.concessions, "layers": rows})
+    reported = {key: getattr(needs, key) for key in ("memory", "concessions", "int8_layers")}
+    print_json(answer | {"batch_size": size, **reported, "layers": rows})
 
 
 def _upscale_job(request: Request, upscaler: str) -> "Job":
@@ -105,6 +106,8 @@ def _methods(planned: "Plan") -> str:
     counts = Counter((x.method if x.method in _METHODS else "other", x.stage) for x in planned.layers)
     stages = list(planned.memory.stages)
     rows = [[method, *(str(counts[method, stage] or "-") for stage in stages)] for method in (*_METHODS, "other")]
+    if int8 := Counter(layer.stage for layer in planned.layers if layer.is_int8):
+        rows.append(["of these, in int8", *(str(int8[stage] or "-") for stage in stages)])
     return table(["layers by method", *stages], rows)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated
 
-from sdcli.commands.common import describe
+from sdcli.commands.common import describe, refuse_int8
 from sdcli.commands.console import ProgressBar, notice, print_json, summary, written
 from sdcli.commands.options import ClientOptions, Given, Preset, offer, panel, spread
 from sdcli.commands.pipes import PIPE, read_piped_picture, reserve_output, write_piped
@@ -57,6 +57,7 @@ def upscale(
     """Enlarge a picture, or each in a folder."""
     from sdcli.commands.workplace import workplace
 
+    refuse_int8(speed, "an upscaler")
     started, saved = perf_counter(), Saved.read(preset)
     place = workplace(client, saved, model | loading)
     writing |= {"output": output} if output else {}

@@ -82,7 +82,7 @@ class Drawer:
             with failing(drawing):  # a file that is overwritten gives wrong values, so that is the error to report
                 for file in (file for each in drawing.used for file in each.files):
                     file.check()
-            if isinstance(drawing.error, NumericError) and drawing.error.half_sums:
+            if isinstance(drawing.error, NumericError) and drawing.error.low_precision:
                 yield from self._draw([_in_fp32_sums(drawing)], 1)
                 continue
             record = drawing.request, own, self.model_options, drawing.chose_schedule
@@ -91,7 +91,10 @@ class Drawer:
 
 
 def _in_fp32_sums(drawing: Drawing) -> Drawing:
-    drawing.notify(f"Seed {drawing.seed} gave NaN or infinity with sums in fp16, so it is drawn again in fp32 sums.")
+    """Also from int8: one more try, in the precision that is least likely to fail."""
+    way = "under --precision int8" if drawing.request.precision == "int8" else "with sums in fp16"
+    drawing.notify(f"Seed {drawing.seed} gave NaN or infinity {way}, so it is drawn again in fp32 sums.")
+    drawing.report.int8_layers = 0
     drawing.report.add(Report(concessions=["drew again with --precision fp32-sums after an overflow"]))
     again = replace(drawing, request=replace(drawing.request, precision="fp32-sums"), error=None)
     with failing(again), again.report.timing("compile"):

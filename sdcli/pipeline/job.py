@@ -1,5 +1,6 @@
 """A job is a list of steps. It plans their graphs together."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -86,7 +87,7 @@ class Runner:
 
     def overflow(self, stage: str) -> NumericError:
         layers = self.plan.layers if self.plan else ()
-        return NumericError(stage, any(layer.half_sums for layer in layers if layer.stage == stage))
+        return NumericError(stage, any(layer.half_sums or layer.is_int8 for layer in layers if layer.stage == stage))
 
 
 class Step:
@@ -172,8 +173,9 @@ class Job:
         }
 
     def needs(self, plan: Plan) -> Report:
-        """A plan's memory and concessions. The stages of one category count as the largest of them."""
+        """A plan's memory, concessions and int8 layers. The stages of one category count as the largest of them."""
         report, memory = Report(concessions=list(plan.concessions)), plan.memory
+        report.int8_layers = max(Counter(layer.stage for layer in plan.layers if layer.is_int8).values(), default=0)
         sizes = [(self._categories[name], size) for name, size in memory.stages.items()]
         for name, size in [*sizes, ("weights", memory.weights), ("peak", memory.peak), ("host", memory.host)]:
             report.memory[f"{name}_mib"] = max(round(size / MIB, 2), report.memory.get(f"{name}_mib", 0))

@@ -20,6 +20,7 @@ class Report:
     timings: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIMINGS, 0.0))
     memory: dict[str, float] = field(default_factory=lambda: dict.fromkeys(MEMORY, 0.0))
     concessions: list[str] = field(default_factory=list)  # what was given up to fit the memory, or after an overflow
+    int8_layers: int = 0  # of the UNet, in the pass that has the most
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -40,3 +41,4 @@ class Report:
         self.timings |= {name: seconds + self.timings.get(name, 0) for name, seconds in other.timings.items()}
         self.memory |= {name: max(size, self.memory.get(name, 0)) for name, size in other.memory.items()}
         self.concessions = [*dict.fromkeys([*self.concessions, *other.concessions])]
+        self.int8_layers = max(self.int8_layers, other.int8_layers)

@@ -93,7 +93,7 @@ class UpscaleEngine:
             try:
                 result = run(speed)
             except NumericError as error:  # it holds arrays on the device, so the second try waits until it is gone
-                if not error.half_sums:
+                if not error.low_precision:
                     raise
                 self._notify(
                     f"The picture {name_of(source)} overflowed sums in fp16, so it is made again in fp32 sums."

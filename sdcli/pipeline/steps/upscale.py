@@ -86,7 +86,7 @@ class Upscale(Step):
 
     def stages(self, graphs: Graphs) -> dict[str, Stage]:
         graph = graphs(self.upscaler.graph, *(length * self.upscaler.shape.cell for length, _ in self._windows))
-        return {self.name: Stage(graph(), self.speed.conv_method, precision=self.speed.precision)}
+        return {self.name: Stage(graph(), self.speed.conv_method, precision=self.speed.float_precision)}
 
     def runs(self, stage: str) -> int:
         return len(self._windows[0][1]) * len(self._windows[1][1])

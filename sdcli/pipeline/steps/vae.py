@@ -65,4 +65,4 @@ class Decode(QueuedStep):
 
 def _stage(graphs: Graphs, network: str, of: Pass) -> Stage:
     graph = graphs(of.model.networks[network], *of.canvas, circular=of.request.circular)
-    return Stage(graph(), of.request.vae_conv_method or of.request.conv_method, precision=of.request.precision)
+    return Stage(graph(), of.request.vae_conv_method or of.request.conv_method, precision=of.request.float_precision)
