@@ -4,6 +4,7 @@
     python -m benchmarks.compare sd1:512x768 vae:512x768 --peers eager
     python -m benchmarks.compare sd1+control:512x512 sdxl+control:1024x1024
     python -m benchmarks.compare sd1+batch:512x512  # 8 pictures at once
+    python -m benchmarks.compare sdxl:1024x1024 sdxl+int8:1024x1024  # both against one peer, in fp16
     python -m benchmarks.compare --load times.json --chart docs/speed.svg
 
 Everything warms up at once, since compiling is work for the CPU. Then each is timed alone, on a quiet card.
@@ -31,6 +32,7 @@ HINT = ROOT / "docs" / "pictures" / "cat.webp"
 TITLES = {"sd1": "SD 1.5 step", "sdxl": "SDXL step", "vae": "VAE decode", "esrgan": "Real-ESRGAN x4plus"}
 TITLES |= {f"{model}+control": f"{TITLES[model]} with a ControlNet" for model in ("sd1", "sdxl")}
 TITLES |= {f"{model}+batch": f"{TITLES[model]} for each of {PICTURES} pictures" for model in ("sd1", "sdxl")}
+TITLES |= {f"{model}+int8": f"{TITLES[model]} in INT8" for model in ("sd1", "sdxl")}
 HEADLINE = ("sd1:512x512", "sdxl:1024x1024", "vae:512x512", "vae:1024x1024")
 
 
@@ -41,6 +43,11 @@ class Work(NamedTuple):
 
     def __str__(self) -> str:
         return f"{TITLES[self.network]}, {self.width}x{self.height}"
+
+    @property
+    def for_peer(self) -> "Work":
+        """The peer stays in fp16."""
+        return self._replace(network=self.network.removesuffix("+int8"))
 
 
 def parse_work(text: str) -> Work:
@@ -63,6 +70,8 @@ def time_sdcli(work: Work, arch: str, device: str, steps: int = STEPS) -> tuple[
         request += ["-b", PICTURES, "--batch-size", PICTURES]
     elif addon == "control":
         request += ["--control-net", f"seeded:{family}", "--control-image", HINT]
+    elif addon == "int8":
+        request += ["--precision", "int8"]
     with TemporaryDirectory() as folder:
         result = sdcli("txt2img", *request, "-p", "a lighthouse", "-s", 0, "-o", folder, *options)
     seconds = result["timings"]["decode_s" if family == "vae" else "sampling_s"]
@@ -114,12 +123,16 @@ def measure(options: argparse.Namespace) -> tuple[str, report.Times, bool]:
             options.save.write_text(json.dumps({"device": device, "ms": times}, indent=2) + "\n")
 
     ours = [(work, arch) for arch in options.archs for work in options.rows]
-    peers = [Peer(options.peer_python, work, mode, options.device) for work in options.rows for mode in options.peers]
+    theirs = dict.fromkeys(work.for_peer for work in options.rows)
+    peers = [Peer(options.peer_python, work, mode, options.device) for work in theirs for mode in options.peers]
     try:
         warm = warm_up(peers, ours, options.device, options.warm_up_limit)
         for peer in warm:
-            record(peer.work, peer.times())
-        complete = all(peer.mode in times[str(peer.work)] for peer in peers)
+            measured = peer.times()
+            for work in options.rows:
+                if work.for_peer == peer.work:
+                    record(work, measured)
+        complete = all(mode in row for row in times.values() for mode in options.peers)
     finally:
         for peer in peers:
             peer.process.kill()
