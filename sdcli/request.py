@@ -54,6 +54,8 @@ class Request(
 
     def single(self, index: int) -> Self:
         """The request that makes one of this request's pictures alone. Variations share their seed."""
+        if (index, self.batch_count) == (0, 1):
+            return self
         counted = "subseed" if self.subseed_strength else "seed"
         first = getattr(self, counted)
         changes: dict[str, Any] = {counted: None if first is None else (first + index) % SEEDS}

@@ -148,6 +148,7 @@ class Job:
         needs = [(name, stage, step) for step in steps for name, stage in step.stages(graphs).items()]
         self.stages = {name: stage for name, stage, _ in needs}  # in the order in which they first run
         self._categories = {name: step.category for name, _, step in needs}
+        self._needs: tuple[Plan, Report] | None = None  # of the last load, which a group repeats for each picture
         self._uses = [(step, name) for name, _, step in needs]
 
     @cached_property
@@ -188,7 +189,9 @@ class Job:
         if not self.stages:
             return Runner(device.backend, {}, None, report, emit)
         plan, programs = device.load(self.stages_for(pictures), report, lambda *fields: emit(ProgressEvent(*fields)))
-        report.add(self.needs(plan))
+        if self._needs is None or self._needs[0] is not plan:
+            self._needs = plan, self.needs(plan)
+        report.add(self._needs[1])
         return Runner(device.backend, programs, plan, report, emit, pictures)
 
     def run(self, runner: Runner) -> Image.Image:

@@ -106,7 +106,7 @@ def settle(
 
     request = replace(with_seeds(request), width=size[0], height=size[1], steps=steps, **sampling._asdict())
     controls = settle_controls(request, model, notify)
-    request = replace(request, **request.control_defaults())
+    request = replace(request, **request.control_defaults()) if request.control_net else request
     levels = _noise_levels(usual.zero_snr, ALIGNED_SDXL if model.family.name == "sdxl" else ALIGNED_SD)
     readers = {each: GuidanceReader(each, reader, notify) for each in (model, second_model or model)}
 
