@@ -5,15 +5,16 @@ import gc
 import os
 import signal
 import sys
+from threading import Timer
 from time import monotonic
 from typing import NoReturn
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # each system has some of them
-_CLEAN_UP_SECONDS = 1.0
+_CLEAN_UP_SECONDS, _UNCOLLECTED_SECONDS = 1.0, 4.0
 
 
 def main() -> NoReturn:
-    gc.set_threshold(50_000)  # imports and plans make many objects, and almost no garbage
+    _collect_seldom()
     statuses: list[int] = []
     atexit.register(_leave, statuses)  # the first to be registered runs last
     stops: list[float] = []
@@ -38,6 +39,15 @@ def main() -> NoReturn:
         if isinstance(error, SystemExit) and isinstance(error.code, int):
             statuses.append(error.code)
         raise
+
+
+def _collect_seldom() -> None:
+    """Imports and plans make many objects, and almost no garbage. Most commands end before the first collection."""
+    gc.set_threshold(50_000)
+    gc.disable()
+    timer = Timer(_UNCOLLECTED_SECONDS, gc.enable)
+    timer.daemon = True
+    timer.start()
 
 
 def _leave(statuses: list[int]) -> None:

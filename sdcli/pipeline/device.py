@@ -72,8 +72,8 @@ class Device:
 @contextmanager
 def _without_collecting() -> Iterator[None]:
     """A plan is many objects and no garbage. Python's searches for some would add half to its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
