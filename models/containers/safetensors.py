@@ -7,6 +7,7 @@ are views of our own map.
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from math import prod
 
 from safetensors import SafetensorError, safe_open
@@ -53,6 +54,7 @@ def peek_metadata(path: str, key: str) -> str | None:
         return None
 
 
+@cache
 def _bits(dtype: str) -> int:
     """The name gives the width, as in BF16 and F8_E4M3, for all but BOOL."""
     return int("".join(filter(str.isdigit, dtype.partition("_")[0])) or 8)

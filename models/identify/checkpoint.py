@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,10 @@ class Checkpoint:
     configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a folder's, by network, and "scheduler"
 
     def part(self, network: str) -> dict[str, Stored]:
-        return {name: tensor for name, tensor in self.tensors.items() if name.startswith(f"{network}.")}
+        prefix = f"{network}."
+        return {name: tensor for name, tensor in self.tensors.items() if name.startswith(prefix)}
 
-    @property
+    @cached_property
     def networks(self) -> list[str]:
         present = set(map(network_of, self.tensors))
         return [network for network in NETWORKS if network in present]
