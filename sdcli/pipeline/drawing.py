@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import NamedTuple, cast
@@ -10,7 +11,7 @@ from sdcli.errors import NumericError
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.events import Listener
-from sdcli.pipeline.groups import Group, Member, failing, group_size
+from sdcli.pipeline.groups import Group, Member, failing, group_size, prepare
 from sdcli.pipeline.job import Job
 from sdcli.pipeline.picture import Picture, UsedFile
 from sdcli.pipeline.report import Report
@@ -60,10 +61,15 @@ class Drawer:
         """One size serves them all, so that a short last group needs no plan and no kernels of its own."""
         waiting = deque(islice(alike, MAX_BATCH_SIZE))
         size = self._size(waiting[0], len(waiting))
-        while waiting:
-            for outcome in self._draw([waiting.popleft() for _ in range(min(size, len(waiting)))], size):
-                yield outcome
-                waiting += islice(alike, 1)  # prepared while the card decodes the next picture
+        with ThreadPoolExecutor(1) as ahead:
+            while waiting:
+                drawings = [waiting.popleft() for _ in range(min(size, len(waiting)))]
+                preparing = ahead.submit(prepare, [*islice(waiting, size)], size) if waiting else None
+                for outcome in self._draw(drawings, size):
+                    yield outcome
+                    waiting += islice(alike, 1)  # settled while the card decodes the next picture
+                if preparing:
+                    preparing.result()
 
     def _size(self, first: Drawing, count: int) -> int:
         with failing(first):

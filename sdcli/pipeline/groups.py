@@ -1,7 +1,7 @@
 """Pictures that share the card: which may, how many should, and how their steps run side by side."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from math import ceil
@@ -99,6 +99,15 @@ def as_failure(error: Error | MemoryError) -> Error:
     if isinstance(error, NumericError):  # its frames hold arrays on the device, and a second try needs that room
         return error.with_traceback(None)
     return error if isinstance(error, Error) else Error(OUT_OF_MEMORY)
+
+
+def prepare(members: Sequence[Member], size: int) -> None:
+    """The host's part of a later group's work. Any error is left for its turn, where it fails the right pictures."""
+    members = [*members, *[members[-1]] * (size - len(members))]  # as a joint step fills them
+    states = [State(member.seed, member.subseed) for member in members]
+    with suppress(Error, MemoryError):
+        for steps in zip(*(member.job.steps for member in members), strict=True):
+            steps[0].prepare([*zip(steps, states, strict=True)])
 
 
 class Group:

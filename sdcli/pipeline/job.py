@@ -102,6 +102,9 @@ class Step:
         """How often it runs that stage for one picture."""
         return 1
 
+    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
+        """May do the host's part for a group, on another thread and before its turn. The states hold only seeds."""
+
     def run(self, state: State, runner: Runner) -> State:
         raise NotImplementedError
 

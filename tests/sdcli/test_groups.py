@@ -1,6 +1,7 @@
 """Several pictures at once: the same pixels as alone, and each with a fate of its own."""
 
 import json
+import threading
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from sdcli.kernels import devices
 from sdcli.kernels.cpu.executor import CpuBackend
 from sdcli.kernels.devices import offline_planner
 from sdcli.pipeline.groups import group_key, group_size
+from sdcli.pipeline.steps import sample
 from tests.sdcli.support import QUICK, TINY, same_pixels
 
 SMALL = {"width": 64, "height": 64, "steps": 2}
@@ -59,6 +61,18 @@ def test_each_picture_is_what_it_is_alone(demo, in_threes, settings):
         alone = demo.generate(picture.request)
         assert same_pixels(picture.image, alone.pictures[0].image) and report.steps == alone.report.steps
         assert report.device == "CPU" and report.memory["peak_mib"] >= alone.report.memory["peak_mib"]
+
+
+def test_a_later_groups_noise_is_drawn_once_and_on_another_thread(in_threes, monkeypatch):
+    calls, draws = [], sample.joint_draws
+
+    def noted(rng, seeds, cells):
+        calls.append((seeds, threading.current_thread() is threading.main_thread()))
+        return draws(rng, seeds, cells)
+
+    monkeypatch.setattr(sample, "joint_draws", noted)
+    in_threes.generate(Request(**SMALL, prompt="a fox", seed=1, batch_count=5))
+    assert sorted(calls) == [((1, 2, 3), True), ((4, 5, 5), False)]
 
 
 def test_only_prompts_of_one_form_share_the_card(demo, in_threes):

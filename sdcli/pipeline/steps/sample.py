@@ -31,6 +31,7 @@ _OUTPUTS = ("positive", "negative")  # the UNet's names for its rows
 _PER_PICTURE = frozenset({"latent", "context", "key_counts", "vector"})
 
 _Row = tuple[Text, int]  # a text, and the chunks that it is stretched to
+_Seeds = tuple[tuple[int, ...], tuple[int, ...]]  # of a group's pictures, then their subseeds
 
 
 @dataclass(frozen=True)
@@ -101,13 +102,22 @@ class Sample(JointStep):
         other_runs = len(self._distinct_runs) - 1
         return 4 * (latents + other_runs * self._rows * (self._tokens + 2) * of.model.architecture.unet.context)
 
+    @cached_property
+    def _prepared_noise(self) -> dict[_Seeds, tuple[Floats, Iterator[Floats]]]:
+        return {}
+
+    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
+        seeds = _seeds_of(members)
+        self._prepared_noise[seeds] = self._noise(*seeds, self.of.schedule())
+
     def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
         of, backend, schedule, count = self.of, runner.backend, self.of.schedule(), len(members)
         members = [*members, *[members[-1]] * (runner.pictures - count)]
-        states = [state for _, state in members]
+        states, seeds = [state for _, state in members], _seeds_of(members)
         start = _joined([state.values for state in states])
         denoiser = self._denoiser(members, start, runner)
-        first, noise = self._noise([state.seed for state in states], [state.subseed for state in states], schedule)
+        prepared = self._prepared_noise.pop(seeds, None)
+        first, noise = prepared or self._noise(*seeds, schedule)
         process = samplers.Process(
             denoiser,
             denoiser.unguided,
@@ -190,6 +200,10 @@ class Sample(JointStep):
             return [Guide(unet, inputs[rows] | more, own) for rows, more, own in runs]
 
         return guides
+
+
+def _seeds_of(members: Sequence[tuple[Sample, State]]) -> _Seeds:
+    return tuple(state.seed for _, state in members), tuple(state.subseed for _, state in members)
 
 
 def _joined(pictures: Sequence[Floats | None]) -> Floats | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -41,8 +42,16 @@ class EncodeText(QueuedStep):
         graph = graphs(self.of.model.networks["text"], len(self._tokens), self.of.request.clip_skip)
         return {self.name: Stage(graph(), precision="fp32-sums")}
 
+    @cached_property
+    def _inputs(self) -> dict[str, Floats]:
+        return self.of.model.text_inputs([*self._tokens.values()])
+
+    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
+        for step, _seeds in members:
+            _ = step._inputs
+
     def start(self, state: State, runner: Runner) -> Callable[[], State]:
-        outputs = runner.start_call(self.name, **self.of.model.text_inputs([*self._tokens.values()]))
+        outputs = runner.start_call(self.name, **self._inputs)
         return lambda: self._with_prompts(state, outputs())
 
     def _with_prompts(self, state: State, outputs: Mapping[str, Floats]) -> State:
