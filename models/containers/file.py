@@ -1,5 +1,6 @@
 """A file of weights as it was when opened, whatever happens to its name afterwards."""
 
+import ctypes
 import hashlib
 import mmap
 import os
@@ -21,6 +22,7 @@ from sdcli.models.errors import ModelError
 
 MAX_COPIED_BYTES = 8 << 20  # smaller files are read and closed, since Windows cannot replace one that is mapped
 _HASH_BLOCK = 8 << 20  # large, so that the hashing thread seldom needs the GIL
+_RELEASED_BLOCK = 64 << 20  # small, since no thread can map memory meanwhile
 _STATED_HASH = re.compile(rb'"sshs_model_hash"\s*:\s*"([0-9a-f]{64})"')
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -113,3 +115,17 @@ def release_pages() -> None:
     if sys.platform != "win32":
         for data in list(_maps):
             data.madvise(mmap.MADV_DONTNEED)
+
+
+def start_releasing_pages() -> None:
+    """The same on a thread. Left to the process's end, it would delay that by 15 ms or more for each gigabyte."""
+
+    def work(maps: list[Bytes]) -> None:
+        advise = ctypes.CDLL(None).madvise  # the map's own method keeps the GIL
+        for data in maps:
+            for start in range(0, data.size, _RELEASED_BLOCK):
+                block = data[start : start + _RELEASED_BLOCK]
+                advise(ctypes.c_void_p(block.ctypes.data), ctypes.c_size_t(block.size), mmap.MADV_DONTNEED)
+
+    if sys.platform != "win32":
+        threading.Thread(target=work, args=[[np.frombuffer(data, np.uint8) for data in _maps]], daemon=True).start()

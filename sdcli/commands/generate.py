@@ -24,6 +24,7 @@ from sdcli.settings.repaint import RepaintSettings
 if TYPE_CHECKING:
     from sdcli import Engine, Picture, Report
     from sdcli.client.engine import RemoteEngine
+    from sdcli.client.workplace import Remote
 
 Txt2imgOptions = Annotated[Given, offer(Request, without=[RepaintSettings])]
 Img2imgOptions = Annotated[Given, offer(Request)]
@@ -109,7 +110,7 @@ def _generate(
     count, hires = sum(each.batch_count for each in requests), any(each.hires for each in requests)
     previews = PreviewFile(explore.preview, engine.model.family.name, notice) if explore.preview else nullcontext()
     with previews as listen, PicturesBar(count, hires=hires) as bar:
-        files = outputs.write(_draw(engine, requests, report, bar, listen), engine.model.name)
+        files = outputs.write(_draw(engine, requests, report, bar, listen, place), engine.model.name)
     report.timings["total_s"] = perf_counter() - started
     if output.json:
         print_json(files | {"conv_method": requests[0].conv_method} | vars(report))
@@ -123,11 +124,14 @@ def _draw(
     report: "Report",
     bar: PicturesBar,
     listen: Listener | None,
+    place: "Here | Remote",
 ) -> Iterator["Picture"]:
     def follow(event: Event) -> None:
         if isinstance(event, ProgressEvent):
             bar.at_once = len(event.requests)
             bar(event.task, event.done, event.total)
+            if event.task == "sampling" and isinstance(place, Here):
+                place.tidy_up()
         if listen:
             listen(event)
 

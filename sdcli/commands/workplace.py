@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Here:
+    _is_tidy = False
+
     def defaults(self, saved: Mapping[str, Any]) -> Given:
         return dict(saved)
 
@@ -28,6 +30,14 @@ class Here:
 
     def engine(self, loading: Given, *, previews: bool) -> "Engine":
         return open_engine(loading)
+
+    def tidy_up(self) -> None:
+        """Once, while the device samples, so that the process ends sooner."""
+        from sdcli.models.containers.file import start_releasing_pages
+
+        if not self._is_tidy:
+            self._is_tidy = True
+            start_releasing_pages()
 
     def upscaler(self, name: str, loading: Given) -> "UpscaleEngine":
         from sdcli import load_upscaler

@@ -4,6 +4,7 @@ import hashlib
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -114,3 +115,17 @@ def test_a_view_survives_its_file_being_cut_and_other_bus_errors_stay_fatal(path
     total, message = result.stdout.splitlines()
     assert (total, result.returncode) == ("0", -signal.SIGBUS)
     assert "cut short while in use" in message
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_released_pages_stop_counting_and_are_read_again(path, mapped, monkeypatch):
+    def resident_kib():
+        return int(Path("/proc/self/smaps").read_text().partition(str(path))[2].partition("Rss:")[2].split()[0])
+
+    monkeypatch.setattr(file, "_RELEASED_BLOCK", 1 << 16)
+    tensor, threads = open_file(path).tensors["x"], set(threading.enumerate())
+    assert (tensor.values() == NUMBERS).all() and resident_kib() > 300
+    file.start_releasing_pages()
+    for thread in set(threading.enumerate()) - threads:
+        thread.join()
+    assert resident_kib() == 0 and (tensor.values() == NUMBERS).all()
