@@ -30,7 +30,9 @@ def open_cuda(
     driver = open_driver(index, arch, notify)
     from sdcli.kernels.cuda.runtime.executor import CudaBackend
 
-    return CudaBackend(driver, max_bytes)
+    backend = CudaBackend(driver, max_bytes)
+    Thread(target=backend.pin_ahead).start()
+    return backend
 
 
 def open_driver(index: int, arch: str | None, notify: Notify | None = None) -> Driver:

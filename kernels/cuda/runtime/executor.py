@@ -27,7 +27,7 @@ from sdcli.kernels.cuda.runtime.memory import DeviceMemory, lay_out
 from sdcli.kernels.cuda.runtime.program import CudaProgram
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.cuda.runtime.weights import load_weights, packing_kernels
-from sdcli.kernels.errors import MemoryShortage, PinningFailed
+from sdcli.kernels.errors import Error, MemoryShortage, PinningFailed
 from sdcli.kernels.graph import Graph
 from sdcli.kernels.host import available_bytes
 from sdcli.kernels.levels import Levels, to_levels
@@ -36,7 +36,8 @@ from sdcli.kernels.weights import Floats, Stored
 # Of the card's free memory, for kernels, captured launches and the desktop. Windows, also under WSL, slows to a crawl
 # well before the card is full.
 MARGIN = (700 if os.name == "nt" or "microsoft" in platform.release().lower() else 320) * MIB
-RECENT = 16  # plans and programs that are kept
+RECENT = 16  # plans that are kept
+KEPT_LAUNCHES = 8192  # in the programs that are kept. Each takes about 3.5 KiB of the card's memory
 RESCALE, RESCALE_THREADS = Kernel.of("rescale.cu", "rescale", "Rescale"), 1024
 
 
@@ -44,7 +45,7 @@ class CudaPlanner:
     """Plans for a card, which need not be present."""
 
     def __init__(self, card: Card, budget: int, host_budget: int = ANY_SIZE) -> None:
-        self.card, self.budget, self.host_budget = card, budget, host_budget
+        self.card, self.budget, self._host_bytes = card, budget, host_budget
         self._fuse = fuse = lru_cache(RECENT)(partial(FusedGraph, card))
         self._widen = widen = lru_cache(RECENT)(BatchGraph)
         self._twins = twins = Twins(RECENT)
@@ -81,7 +82,12 @@ class CudaPlanner:
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
         # The host's free memory changes all the time and seldom matters, so it is kept out of the first key.
         plan = self._fit(key := tuple(stages.items()), self.budget, ANY_SIZE)
-        return plan if plan.memory.host <= self.host_budget else self._fit(key, self.budget, self.host_budget)
+        if plan.memory.host and plan.memory.host > (host_budget := self._host_budget()):
+            return self._fit(key, self.budget, host_budget)
+        return plan
+
+    def _host_budget(self) -> int:
+        return self._host_bytes
 
 
 class CudaBackend(CudaPlanner):
@@ -98,14 +104,19 @@ class CudaBackend(CudaPlanner):
         self._programs: dict[Hashable, CudaProgram] = {}
         self._stages_of = weakref.WeakKeyDictionary[JobPlan, Mapping[str, Stage]]()
         self._stored = frozenset[Stored]()  # of the last job planned
-        self._measure_budgets()
+        self._measure_budget()
+
+    def pin_ahead(self) -> None:
+        """What the first load needs, for a thread to call during planning. Any failure is left for that load."""
+        with suppress(Error):
+            self._memory.ring.enough_for(ANY_SIZE)
 
     def plan(self, stages: Mapping[str, Stage]) -> JobPlan:
         stored = frozenset[Stored]().union(*(stage.graph.stored for stage in stages.values()))
         if stored.isdisjoint(self._stored):  # another model: the last one's plans would keep its file open
             self._forget_plans()
         self._stored = stored
-        self._measure_budgets()
+        self._measure_budget()
         plan = super().plan(stages)
         if plan.memory.host >= self._unpinnable:
             with suppress(MemoryShortage):  # with no other plan, pinning is worth another try
@@ -113,13 +124,15 @@ class CudaBackend(CudaPlanner):
         self._stages_of[plan] = dict(stages)
         return plan
 
-    def _measure_budgets(self) -> None:
+    def _measure_budget(self) -> None:
         self._device.enter()
         free = max(self._device.free_bytes() + self._memory.card_bytes - MARGIN, 0)
         if abs(free - self._free_bytes) > MARGIN // 2:  # the margin absorbs less, so that plans stay the same
             self._free_bytes = free
         self.budget = min(self._free_bytes, self._max_bytes)
-        self.host_budget = available_bytes() + self._memory.host_bytes
+
+    def _host_budget(self) -> int:
+        return available_bytes() + self._memory.host_bytes
 
     def _forget_plans(self) -> None:
         self._fuse.cache_clear()
@@ -155,11 +168,13 @@ class CudaBackend(CudaPlanner):
 
         memory = self._memory
         try:
+            if plan.memory.host:  # that comes first, where the host pins little
+                memory.ring.release()
             memory.make_room(plan, self.budget - plan.memory.peak)
             for slabs, wanted in ((memory.host_weights, plan.streamed), (memory.weights, plan.resident)):
                 if missing := slabs.add(wanted):
                     memory.arena_owner = None
-                    load_weights(self._device, missing, memory.arena.ptr, progress)
+                    load_weights(self._device, missing, memory.arena.ptr, progress, memory.ring)
         except BaseException:
             memory.release()  # a half-written slab must not pass for a loaded one
             raise
@@ -195,7 +210,7 @@ class CudaBackend(CudaPlanner):
         key = plan if swaps_weights else plan.original or plan, swaps_weights, *places
         program = self._programs.pop(key, None) or self._bind(plan, swaps_weights)
         self._programs[key] = program
-        if len(self._programs) > RECENT:
+        while len(self._programs) > 1 and sum(each.launches for each in self._programs.values()) > KEPT_LAUNCHES:
             del self._programs[next(iter(self._programs))]
         return program
 
@@ -204,7 +219,9 @@ class CudaBackend(CudaPlanner):
         if swaps_weights:
             weights = lay_out(plan.resident, base)
             base += total_bytes(plan.resident)
-            reload_weights = partial(load_weights, self._device, weights, base) if weights else None
+            reload_weights = (
+                partial(load_weights, self._device, weights, base, None, self._memory.ring) if weights else None
+            )
         addresses: dict[Block, int] = {layout: weights[layout] for layout in plan.resident}
         addresses |= {layout: self._memory.host_weights.addresses[layout] for layout in plan.streamed}
         if plan.original:

@@ -3,12 +3,14 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from types import SimpleNamespace
 
 from sdcli.kernels.cuda.plan.fit import JobPlan, total_bytes
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Allocation, Gpu
+from sdcli.kernels.cuda.runtime.ring import RingMemory
 from sdcli.kernels.errors import DeviceError
 
 MOST_WASTE = 0.1  # of a slab that is kept, in weights that the plan does not use in any form
@@ -24,6 +26,7 @@ class DeviceMemory:
         self.device = device
         self.arena = self.host_arena = EMPTY
         self.weights, self.host_weights = Slabs(device), Slabs(device, on_host=True)
+        self.ring = RingMemory(device)
         self.generation = 0  # rises whenever memory is freed: programs of an earlier one hold dead addresses
         self.arena_owner: object = None  # the program whose hoisted results, or weights, are in the arena
         self.in_flight = deque[Action]()  # for each recent run, a way to wait for it
@@ -59,6 +62,7 @@ class DeviceMemory:
             self.weights.keep_for([], 0)
             self.host_weights.keep_for([], 0)
             self.arena = self.host_arena = EMPTY
+            self.ring.release()
             self.device.free_idle_arrays()
 
     def _next_generation(self) -> None:
@@ -84,11 +88,11 @@ class Slabs:
         """Free the slabs that `wanted` has little use for. Gives the unused bytes that stay, at most `slack`."""
         needed, wasted = set(wanted), 0
         self._hand_over(wanted, needed)
-        convs = {layout.convs for layout in wanted if isinstance(layout, Matrix)}
+        convs = cache(lambda: {layout.convs for layout in wanted if isinstance(layout, Matrix)})
         for slab, layouts in list(self._slabs.items()):
             unused = [layout for layout in layouts if layout not in needed]
             # Another picture size may want a weight packed another way, and the next one this way again.
-            foreign = (layout for layout in unused if not (isinstance(layout, Matrix) and layout.convs in convs))
+            foreign = (layout for layout in unused if not (isinstance(layout, Matrix) and layout.convs in convs()))
             if total_bytes(foreign) <= MOST_WASTE * slab.size and total_bytes(unused) <= slack - wasted:
                 wasted += total_bytes(unused)
                 continue

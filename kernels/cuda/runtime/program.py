@@ -21,7 +21,7 @@ class CudaProgram:
     ) -> None:
         """`reload_weights` is for weights that lie in the arena, where other programs overwrite them."""
         self._memory, self._device, self._plan = memory, memory.device, plan
-        self.generation = memory.generation
+        self.generation, self.launches = memory.generation, len(plan.hoisted) + len(plan.launches)
         self._addresses, self._reload_weights = addresses, reload_weights
         self._step_invariant: dict[str, Array] = {}
         self._arguments = {

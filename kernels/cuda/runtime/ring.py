@@ -3,18 +3,49 @@
 import ctypes
 import os
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from threading import Lock
 from typing import Self
 
 from sdcli.kernels.cuda.plan.card import MIB
-from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
+from sdcli.kernels.cuda.plan.launch import round_up
 from sdcli.kernels.cuda.plan.layouts import ALIGNMENT
-from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
+from sdcli.kernels.cuda.runtime.gpu import Action, Allocation, Gpu
+from sdcli.kernels.errors import PinningFailed
 from sdcli.kernels.weights import Bytes
 
-PIECE, PIECES = 4 * MIB, 12
+# Each piece passes Python's lock between threads a few times, which takes as long as the bus does for several MiB.
+SMALLEST_RING, LARGEST_RING, PIECES = 3 * MIB, 144 * MIB, 12
+PIECES_ON_THE_BUS = 3  # the others are being filled
+SMALL_BYTES = 32 << 10  # copied at once, without giving that lock up
+
+
+class RingMemory:
+    """Kept between loads, since pinning a byte takes twenty times as long as sending it."""
+
+    def __init__(self, device: Gpu) -> None:
+        self._device, self._lock = device, Lock()
+        self._pinned: Allocation | None = None
+
+    def enough_for(self, nbytes: int) -> Allocation:
+        """For a load of that size. Any thread may call this."""
+        size = min(round_up(nbytes // 8 + 1, SMALLEST_RING), LARGEST_RING)
+        with self._lock:
+            if self._pinned is None or self._pinned.size < size:
+                self._pinned = None  # the old one goes first
+                self._device.enter()
+                try:
+                    self._pinned = self._device.allocate(size, on_host=True)
+                except PinningFailed:
+                    self._pinned = self._device.allocate(SMALLEST_RING, on_host=True)
+            return self._pinned
+
+    def release(self) -> None:
+        with self._lock:
+            self._pinned = None
 
 
 @dataclass
@@ -22,7 +53,7 @@ class _Piece:
     start: int
     await_last_use: Action | None = None
     used: int = 0
-    contents: list[tuple[int, Bytes]] = field(default_factory=list)
+    contents: list[tuple[int, Bytes]] = field(default_factory=list)  # for a thread to copy
     actions: list[Action] = field(default_factory=list)  # for the card, once it is filled
 
 
@@ -32,45 +63,54 @@ class Ring:
     The card gets its work in the order given, and has done it all when the `with` block ends.
     """
 
-    def __init__(self, device: Gpu, expected_bytes: int) -> None:
-        self._device = device
-        self._memory = memory = device.allocate(min(PIECES, ceil_div(expected_bytes, PIECE)) * PIECE, on_host=True)
-        self._free = deque(map(_Piece, range(memory.ptr, memory.ptr + memory.size, PIECE)))
+    def __init__(self, device: Gpu, memory: Allocation) -> None:
+        self._device, self._memory, self.piece_bytes = device, memory, memory.size // PIECES
+        self._bytes = memoryview((ctypes.c_uint8 * memory.size).from_address(memory.ptr)).cast("B")
+        self._free = deque(map(_Piece, range(memory.ptr, memory.ptr + memory.size, self.piece_bytes)))
         self._filling = deque[tuple[_Piece, Future[None]]]()
         self._open = self._free.popleft()
         self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, PIECES))
 
     def stage(self, data: Bytes) -> int:
         """Where the next action finds these bytes, at most a piece of them."""
-        if self._open.used + data.size > PIECE:
-            self._close_piece()
-            self._open = self._free.popleft()
-        address = self._open.start + self._open.used
-        self._open.contents.append((address, data))
-        self._open.used += round_up(data.size, ALIGNMENT)
+        self._put(address := self._reserve(data.size), data)
         return address
 
     def then(self, action: Action) -> None:
         self._open.actions.append(action)
 
-    def copy(self, target: int, data: Bytes) -> None:
-        while data.size:
-            room = PIECE - self._open.used or PIECE
-            part, data = data[:room], data[room:]
-            self.then(partial(self._device.copy, target, self.stage(part), part.size))
-            target += part.size
+    def copy(self, target: int, parts: Sequence[tuple[int, Bytes]]) -> None:
+        """Parts at rising offsets from the target. They go as one, so any bytes between them are overwritten."""
+        done, end = parts[0][0], parts[-1][0] + parts[-1][1].size
+        while done < end:
+            size = min(end - done, self.piece_bytes - self._open.used or self.piece_bytes)
+            source = self._reserve(size)
+            for offset, data in parts:
+                if offset < done + size and offset + data.size > done:
+                    self._put(source + max(offset - done, 0), data[max(done - offset, 0) : done + size - offset])
+            self.then(partial(self._device.copy, target + done, source, size))
+            done += size
+
+    def _reserve(self, size: int) -> int:
+        if self._open.used + size > self.piece_bytes:
+            self._close_piece()
+            self._open = self._free.popleft()
+            if self._open.await_last_use:
+                self._open.await_last_use()
+        address = self._open.start + self._open.used
+        self._open.used += round_up(size, ALIGNMENT)
+        return address
+
+    def _put(self, address: int, data: Bytes) -> None:
+        if data.size > SMALL_BYTES:
+            self._open.contents.append((address, data))
+        else:
+            self._bytes[address - self._memory.ptr :][: data.size] = data.data
 
     def _close_piece(self) -> None:
-        self._filling.append((self._open, self._pool.submit(self._fill, self._open)))
-        while self._filling and (not self._free or self._filling[0][1].done()):
+        self._filling.append((self._open, self._pool.submit(_fill, self._open)))
+        while self._filling and (len(self._free) < PIECES_ON_THE_BUS or self._filling[0][1].done()):
             self._send_oldest()
-
-    def _fill(self, piece: _Piece) -> None:
-        if piece.await_last_use:
-            self._device.enter()
-            piece.await_last_use()
-        for address, data in piece.contents:
-            ctypes.memmove(address, data.ctypes.data, data.size)
 
     def _send_oldest(self) -> None:
         piece, filled = self._filling.popleft()
@@ -92,3 +132,8 @@ class Ring:
             self._pool.shutdown()
             self._device.synchronize()  # also since products read their weights without waiting for other kernels
             del self._memory
+
+
+def _fill(piece: _Piece) -> None:
+    for address, data in piece.contents:
+        ctypes.memmove(address, data.ctypes.data, data.size)

@@ -9,7 +9,7 @@ from sdcli.kernels.backend import Progress
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, ceil_div
 from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, Matrix, Part, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
-from sdcli.kernels.cuda.runtime.ring import PIECE, Ring
+from sdcli.kernels.cuda.runtime.ring import Ring, RingMemory
 from sdcli.kernels.cuda.runtime.structs import encode
 from sdcli.kernels.formats import size_in_bytes
 from sdcli.kernels.weights import Converted, Stored
@@ -47,20 +47,22 @@ def _quantize_kernel(stored: Converted) -> Kernel:
 
 
 def load_weights(
-    device: Gpu, addresses: Mapping[WeightLayout, int], staging: int, progress: Progress | None = None
+    device: Gpu,
+    addresses: Mapping[WeightLayout, int],
+    staging: int,
+    progress: Progress | None = None,
+    pinned: RingMemory | None = None,
 ) -> None:
     """`staging` is the address of scratch memory on the card."""
     done, total = 0, sum(layout.nbytes for layout in addresses)
-    with Ring(device, total) as ring:
+    with Ring(device, (pinned or RingMemory(device)).enough_for(total)) as ring:
         uploads = _Uploads(device, ring, _converted_on_card(_parts(addresses)))
         for layout, address in addresses.items():
-            ring.copy(address, layout.head().view("u1"))
+            ring.copy(address, [(0, layout.head().view("u1"))])
             if isinstance(layout, Matrix):
                 payloads, launches = layout.installation(Address(ABSOLUTE, address), Address(ABSOLUTE, staging))
                 for part, start in zip(layout.parts, layout.payload_offsets, strict=False):
-                    uploads.send(payloads.offset + start, part.weight.stored)
-                    for offset, data in part.attachments():
-                        ring.copy(payloads.offset + start + offset, data)
+                    uploads.send(payloads.offset + start, part)
                 for launch in launches:
                     ring.then(_bound(device, launch))
             done += layout.nbytes
@@ -80,13 +82,16 @@ class _Uploads:
             ctypes.memset(self._flags.ptr, 0, len(converted))
             self._failures = {stored: self._flags.ptr + index for index, stored in enumerate(converted)}
 
-    def send(self, target: int, stored: Stored) -> None:
+    def send(self, target: int, part: Part) -> None:
+        stored, attachments = part.weight.stored, [*part.attachments()]
         if not (isinstance(stored, Converted) and stored in self._failures):
-            return self._ring.copy(target, stored.read())
+            return self._ring.copy(target, [(0, stored.read()), *attachments])
+        if attachments:
+            self._ring.copy(target, attachments)
         data, group_bytes = stored.source.read(), size_in_bytes(stored.source.format, GROUP)
-        for start in range(0, data.size, PIECE):
+        for start in range(0, data.size, self._ring.piece_bytes):
             piece, out = (
-                data[start : start + PIECE],
+                data[start : start + self._ring.piece_bytes],
                 target + size_in_bytes(stored.format, start // group_bytes * GROUP),
             )
             groups = piece.size // group_bytes

@@ -7,14 +7,18 @@ from math import ldexp, prod
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sdcli.kernels.cuda.plan.layouts import Matrix
+from sdcli.kernels.cuda.runtime.ring import PIECES, Ring
 from sdcli.kernels.cuda.runtime.weights import CONVERTS_TO, load_weights, packing_kernels
 from sdcli.kernels.formats import BLOCKS, is_quantized
 from sdcli.kernels.graph import Conv, Padding, conv2d, layer_norm
 from sdcli.kernels.weights import Decomposed, Hadamard, Kronecker, LowRank, Stored, Weight
 from sdcli.models.containers.quantize import with_format
 from sdcli.models.errors import ModelError
+from tests.emulator.device import Emulator
 from tests.kernels.support import assert_within, normal, rounding, run, summing, table, weight
 
 LINEAR, CONV = (24, 96), (8, 32, 3, 3)  # nine blocks of 256, which straddle the rows
@@ -198,7 +202,7 @@ def uploaded(backend, stored):
     ("source", "format"), [*(("F16", format) for format in CONVERTS_TO[1:]), ("F32", "F16"), ("BF16", "Q8_0")]
 )
 def test_the_card_converts_to_the_host_s_bytes(cuda, monkeypatch, source, format):
-    monkeypatch.setattr("sdcli.kernels.cuda.runtime.weights.PIECE", 8192)
+    monkeypatch.setattr("sdcli.kernels.cuda.runtime.ring.LARGEST_RING", 8192 * PIECES)
     converted = with_format(awkward_values(source), format)
 
     assert uploaded(cuda, replace(converted, read=None)) == converted.read().tobytes()
@@ -213,8 +217,26 @@ def test_the_card_refuses_what_the_host_refuses(cuda, value):
         uploaded(cuda, with_format(Stored.of("layer.weight", values), "F16"))
 
 
-def test_uploads_larger_than_the_ring_arrive_whole(cuda, monkeypatch):
-    monkeypatch.setattr("sdcli.kernels.cuda.runtime.ring.PIECE", 512)
+@pytest.mark.parametrize("small", [0, 512], ids=["by threads", "at once"])
+def test_uploads_larger_than_the_ring_arrive_whole(cuda, monkeypatch, small):
+    monkeypatch.setattr("sdcli.kernels.cuda.runtime.ring.LARGEST_RING", 512 * PIECES)
+    monkeypatch.setattr("sdcli.kernels.cuda.runtime.ring.SMALL_BYTES", small)
     stored, _ = random_stored("F16", (72, 104))
 
     assert uploaded(cuda, stored) == stored.read().tobytes()
+
+
+@given(st.lists(st.tuples(st.integers(0, 600), st.integers(1, 3000)), min_size=1, max_size=6))
+def test_the_parts_of_a_copy_land_at_their_offsets(gaps_and_sizes):
+    device, parts, end = Emulator("sm_90"), [], 0
+    for number, (gap, size) in enumerate(gaps_and_sizes):
+        parts.append((end + gap, np.random.default_rng(number).integers(0, 255, size, np.uint8)))
+        end += gap + size
+    target = device.allocate(end)
+    with Ring(device, device.allocate(512 * PIECES, on_host=True)) as ring:
+        ring.stage(np.zeros(100, np.uint8))
+        ring.copy(target.ptr, parts)
+
+    target.check_guards()
+    assert (np.asarray(target)[: parts[0][0]] == 0xFF).all()
+    assert all((np.asarray(target)[offset:][: data.size] == data).all() for offset, data in parts)
