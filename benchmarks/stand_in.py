@@ -16,7 +16,7 @@ from sdcli.kernels.cuda.runtime.context import open_context
 from sdcli.kernels.cuda.runtime.driver import Driver
 from sdcli.kernels.cuda.runtime.structs import sources
 
-CLOCKS = {"float": 32, "u32": 16}  # of one scheduler, for an m16n8k16 that sums in fp32 and in fp16
+CLOCKS = {"float": 32, "u32": 16, "int": 16}  # of one scheduler: m16n8k16 with fp32 and fp16 sums, and int8's m16n8k32
 HOPPER_SHARED_BYTES = 228 * KIB
 LOOPS, CHAINS = 4000, 8
 
@@ -34,6 +34,11 @@ DEVICE void idle16(float* d, const u32 (&a)[4]) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(0));
 }
+DEVICE void idle8(int* d, u32 a0, u32 a1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a0), "r"(a1), "r"(0));
+}
+DEVICE void idle16(int* d, const u32 (&a)[4]) { free_mma(d, a, 0, 0); }
 template <int Long, int Short, typename Sum>
 DEVICE void idle(Sum* d, const u32 (&a)[4]) {
 #pragma unroll
@@ -44,6 +49,7 @@ DEVICE void idle(Sum* d, const u32 (&a)[4]) {
 DEVICE void mma(float* d, u32 a0, u32 a1, u32 b) { free_mma(d, a0, a1, b), idle<2, 0>(d, {a0, a1, a0, a1}); }
 DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<FLOAT_BRAKE>(d, a); }
 DEVICE void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<HALF_BRAKE>(d, a); }
+DEVICE void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<1, 1>(d, a); }
 """
 
 BARE_LOOP = f"""

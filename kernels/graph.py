@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from math import gcd, prod
+from math import e, gcd, log2, prod, sqrt
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -57,6 +57,7 @@ class Conv:
     bias: Weight | None
     stride: int
     padding: Padding
+    sensitive: bool = False  # its rounding errors reach the picture magnified, so it is worth a slower way
 
     @property
     def window(self) -> tuple[int, int]:
@@ -264,10 +265,16 @@ def placeholder(name: str, shape: tuple[int, int, int, int], *, step_invariant: 
 
 
 def conv2d(
-    x: Tensor, weight: Weight, bias: Weight | None = None, *, stride: int = 1, padding: int | Padding = 0
+    x: Tensor,
+    weight: Weight,
+    bias: Weight | None = None,
+    *,
+    stride: int = 1,
+    padding: int | Padding = 0,
+    sensitive: bool = False,
 ) -> Tensor:
     pad = Padding(padding, padding, padding, padding) if isinstance(padding, int) else padding
-    op = Conv(weight, bias, stride, pad)
+    op = Conv(weight, bias, stride, pad, sensitive)
     shape, window = weight.shape, op.window
     height = (pad.top + x.shape.height + pad.bottom - window[0]) // stride + 1
     width = (pad.left + x.shape.width + pad.right - window[1]) // stride + 1
@@ -379,6 +386,11 @@ def attention(
         )
     op = Attention(heads, causal, gain, extra_keys)
     return Tensor(op, (q, k, v) if key_counts is None else (q, k, v, key_counts), q.shape)
+
+
+def score_scale(head: int) -> float:
+    """Takes q k^T to powers of 2. Queries that hold this factor already, with a gain that undoes it, save some work."""
+    return log2(e) / sqrt(head)
 
 
 def mean(x: Tensor) -> Tensor:

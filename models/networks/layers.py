@@ -19,9 +19,10 @@ class Scope:
     fetch: Fetch
     path: str
     circular: bool = False  # convolutions see the picture's opposite edge in place of zeros
+    sensitive: bool = False  # of its 3x3 convolutions: see graph.Conv
 
     def __truediv__(self, name: str) -> "Scope":
-        return Scope(self.fetch, f"{self.path}.{name}", self.circular)
+        return Scope(self.fetch, f"{self.path}.{name}", self.circular, self.sensitive)
 
     def weight(self, *shape: int) -> Weight:
         return self.fetch(f"{self.path}.weight", shape)
@@ -33,7 +34,7 @@ class Scope:
         def fetch(name: str, shape: tuple[int, ...]) -> Weight:
             return self.fetch(name, shape).scaled(biases if name.endswith(".bias") else weights)
 
-        return Scope(fetch, self.path, self.circular)
+        return Scope(fetch, self.path, self.circular, self.sensitive)
 
 
 def linear(w: Scope, x: Tensor, channels: int, *, bias: bool = True) -> Tensor:
@@ -49,7 +50,8 @@ def conv(w: Scope, x: Tensor, channels: int, *, stride: int = 1, padding: Paddin
     if w.circular:
         x = graph.wrap(x, 1) if padding == SAME else graph.wrap(x, 1)[:, 1 - padding.top :, 1 - padding.left :]
         padding = Padding()
-    return graph.conv2d(x, w.weight(channels, x.channels, 3, 3), w.bias(channels), stride=stride, padding=padding)
+    weight, bias = w.weight(channels, x.channels, 3, 3), w.bias(channels)
+    return graph.conv2d(x, weight, bias, stride=stride, padding=padding, sensitive=w.sensitive)
 
 
 def group_norm(w: Scope, x: Tensor, eps: float = 1e-5) -> Tensor:

@@ -5,9 +5,9 @@ conditioning first enters, so tensors are repeated only where they meet one that
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from sdcli.kernels.graph import Tensor, append, attention, concat, geglu, repeat, silu, sinusoid, upsample
+from sdcli.kernels.graph import Tensor, append, attention, concat, geglu, repeat, score_scale, silu, sinusoid, upsample
 from sdcli.models.networks.layers import Scope, conv, conv1x1, group_norm, layer_norm, linear
 
 LATENT_CHANNELS = 4
@@ -61,11 +61,13 @@ def unet(
     for number, (channels, depths) in enumerate(zip(reversed(shape.channels), shape.up, strict=True)):
         level = w / f"up_blocks.{number}"
         for index, depth in enumerate(depths):
-            x = blocks(level, index, concat(x, repeat(skips.pop(), x.shape.batch)), channels, depth)
+            x = concat(x, repeat(skips.pop(), x.shape.batch))
+            x = blocks(level if skips else replace(level, sensitive=True), index, x, channels, depth)
         if skips:
             x = conv(level / "upsamplers.0.conv", upsample(x, skips[-1].shape.height, skips[-1].shape.width), channels)
 
-    return conv(w / "conv_out", silu(group_norm(w / "conv_norm_out", x)), LATENT_CHANNELS)
+    # Guidance multiplies the difference of two outputs, and with it the errors of the last block and of this layer.
+    return conv(replace(w, sensitive=True) / "conv_out", silu(group_norm(w / "conv_norm_out", x)), LATENT_CHANNELS)
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,11 @@ def attend(w: Scope, x: Tensor, heads: int, prompts: Prompts | None = None) -> T
         return linear(w / name, source, x.channels, bias=False)
 
     source, key_counts, extras = (prompts.context, prompts.key_counts, prompts.extras) if prompts else (x, None, {})
-    q, k, v = project("to_q", x), project("to_k", source), project("to_v", source)
+    factor = score_scale(x.channels // heads)
+    q = linear((w / "to_q").scaled(factor, factor), x, x.channels, bias=False)
+    k, v = project("to_k", source), project("to_v", source)
     extra_keys = extras[IMAGE_KEYS].shape.width if IMAGE_KEYS in extras else 0
     if extra_keys:
         k, v = append(k, project("to_k_ip", extras[IMAGE_KEYS])), append(v, project("to_v_ip", extras[IMAGE_VALUES]))
-    mixed = attention(q, k, v, heads=heads, key_counts=key_counts, extra_keys=extra_keys)
+    mixed = attention(q, k, v, heads=heads, gain=1 / factor, key_counts=key_counts, extra_keys=extra_keys)
     return linear(w / "to_out.0", mixed, x.channels)

@@ -17,6 +17,7 @@ from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.weights import Floats
 
 TOLERANCE = 2**-8  # of a result's largest value: four units in fp16's last place
+INT8_TOLERANCE = 2**-6  # in fp16, a few values fall on the other side of a tie, and each is then off by a whole step
 
 
 def _as_bytes(backend: Backend, x: Array, *_: Array) -> Array:
@@ -38,10 +39,11 @@ class Outcome:
     kernels: set[Kernel]
     error: float = 0.0  # the largest, as a share of the result's largest value
     crash: str = ""
+    tolerance: float = TOLERANCE
 
     @property
     def failure(self) -> str:
-        if self.crash or self.error <= TOLERANCE:
+        if self.crash or self.error <= self.tolerance:
             return self.crash
         return f"off by {self.error:.2%} of the largest value" if np.isfinite(self.error) else "NaN or infinity"
 
@@ -59,9 +61,10 @@ def check(backend: Backend, cases: Sequence[Case], progress: Progress) -> Iterat
         for done, (case, program) in enumerate(zip(cases, programs.values(), strict=True), 1):
             name, kernels, graph = _describe(case), case.kernels, case.plan.graph
             inputs = {key: _draw(rng, x.shape) for key, x in graph.inputs.items()}
-            reference = cpu.load(cpu.plan({"check": Stage(graph)})).programs["check"]
+            reference = cpu.load(cpu.plan({"check": Stage(graph, precision=case.precision)})).programs["check"]
             got, want = _run(backend, program, inputs), _run(cpu, reference, inputs)
-            yield Outcome(name, kernels, float(np.max([_error(got[key], want[key]) for key in want])))
+            error = float(np.max([_error(got[key], want[key]) for key in want]))
+            yield Outcome(name, kernels, error, tolerance=INT8_TOLERANCE if case.precision == "int8" else TOLERANCE)
             progress("checking", done, len(cases))
 
         arrays = [_draw(rng, (2, 9, 17, 4)) * np.float32(scale) for scale in (1, 2, 0.5)]

@@ -78,12 +78,14 @@ def cases(card: Card) -> list[Case]:
 
 
 def cases_of(card: Card, graphs: Iterable[Named], *, every_choice: bool = False) -> Iterator[Case]:
-    """In both precisions, where those take different kernels."""
+    """In each precision, where those take different kernels."""
     for name, graph in graphs:
         seen = set()
         for precision in get_args(Precision):
-            fused = FusedGraph(card, name, graph, "auto", precision)
-            plans = _plans(card if precision == "fp16" else card.with_fp32_sums(), fused)
+            fused = FusedGraph(card, name, graph, "auto", precision, forces_int8=True)
+            if precision == "int8" and not any(problem.int8 for problem in fused.problems.values()):
+                continue
+            plans = _plans(fused.card, fused)
             for choice, plan in plans if every_choice else [(None, fused.fastest)]:
                 case = Case(name, precision, choice, plan)
                 if (key := (choice, frozenset(case.kernels))) not in seen:
@@ -92,7 +94,7 @@ def cases_of(card: Card, graphs: Iterable[Named], *, every_choice: bool = False)
 
 
 def _choices(card: Card, problem: Problem) -> Iterator[Choice]:
-    """Each whole, and in two splits if a deeper product on a larger card could be split so."""
+    """Each whole, and in splits if a deeper product on a larger card could be split so."""
     deeper = replace(problem, source=problem.source._replace(channels=4096))
     splittable = {
         each.tile for each in candidates(replace(card, multiprocessors=4096), deeper, "auto") if each.splits > 1
@@ -100,7 +102,9 @@ def _choices(card: Card, problem: Problem) -> Iterator[Choice]:
     for choice in candidates(card, problem, "auto"):
         yield replace(choice, splits=1)
         if choice.tile in splittable and choice.steps(problem) > 1:
-            yield replace(choice, splits=2)
+            yield replace(
+                choice, splits=3 if choice.steps(choice.recast(problem)) > 6 and choice.tile.columns < 128 else 2
+            )
 
 
 def _plans(card: Card, fused: FusedGraph) -> Iterator[tuple[Choice | None, StagePlan]]:
@@ -117,6 +121,8 @@ def products() -> Iterator[Named]:
     h = layers.conv(ops.silu(layers.group_norm(joined)), 168) + layers.conv(joined, 168, size=1)
     h = h + placeholder("time", (2, 1, 1, 168)) + placeholder("residual", h.shape)
     yield "residual", Graph({"out": layers.group_norm(h)})
+    h = layers.conv(ops.silu(layers.group_norm(joined)), 168) + placeholder("time", (2, 1, 1, 168))
+    yield "plain", Graph({"out": layers.group_norm(h)})
     yield "upsampling", Graph({"out": layers.group_norm(layers.conv(ops.upsample(x[:1, :5], 10, 34), 40))})
 
     tokens = placeholder("x", (1, 1, 300, 200))
@@ -134,23 +140,28 @@ def products() -> Iterator[Named]:
 def attentions(card: Card) -> Iterator[Named]:
     """The fewest queries that lead to each kernel."""
     counts = [int(67 * 1.15**power) for power in range(50)]
-    masks = [(77, False, 0), (333, False, 0), (77, True, 0), (81, False, 4), (170, False, 16)]
+    masks = [(77, False, 0), (334, False, 0), (77, True, 0), (81, False, 4), (170, False, 16)]
     seen = set[tuple[Kernel, bool]]()
-    for (head, heads), (keys, causal, extra), tied in product(HEADS, masks, (False, True)):
-        if extra and head not in (40, 64, 80, 160):  # IP-Adapters are for the full-size UNets
+    for (head, heads), (keys, causal, extra), tied, in_base_2 in product(HEADS, masks, (False, True), (False, True)):
+        gain = 1 / ops.score_scale(head) if in_base_2 else 1
+        if (extra and head not in (40, 64, 80, 160)) or (in_base_2 and head != 40):  # no real network has these
             continue
         for queries in [keys] if causal else counts:
             shapes = Shape(2, 1, queries, heads * head), Shape(2, 1, keys, heads * head)
             q, k, v = map(View.halves, (*shapes, shapes[1]))
-            op, values = ops.Attention(heads, causal, extra_keys=extra), k if tied else v
+            op, values = ops.Attention(heads, causal, gain, extra), k if tied else v
             kernels = {
-                (attend(each, op, q, k, values, q, None).kernel, causal) for each in (card, card.with_fp32_sums())
+                (launch.kernel, causal)
+                for each in (card, card.with_fp32_sums())
+                for launch in attend(each, op, q, k, values, q, None)
             }
             if kernels - seen and (head == 64 or not causal):  # only CLIP is causal
                 seen |= kernels
                 inputs = [placeholder("q", shapes[0]), placeholder("k", shapes[1])]
                 inputs.append(inputs[1] if tied else placeholder("v", shapes[1]))
-                out = ops.attention(inputs[0], inputs[1], inputs[2], heads=heads, causal=causal, extra_keys=extra)
+                out = ops.attention(
+                    inputs[0], inputs[1], inputs[2], heads=heads, causal=causal, gain=gain, extra_keys=extra
+                )
                 yield f"attention, {heads} heads of {head}, {queries} x {keys}", Graph({"out": out})
 
 
@@ -158,13 +169,19 @@ def passes() -> Iterator[Named]:
     layers, x = Layers(), placeholder("x", (2, 9, 17, 44))
     yield "norms", Graph({"group": layers.group_norm(x), "layer": layers.layer_norm(x)})
     wide = ops.concat(layers.conv(x, 88), layers.conv(x, 40))
-    yield "group norm in one launch", Graph({"out": ops.silu(layers.group_norm(wide))})
+    yield (
+        "group norm in one launch",
+        Graph({"silu": ops.silu(layers.group_norm(wide)), "plain": layers.group_norm(wide)}),
+    )
     yield "large group norm", Graph({"out": layers.group_norm(placeholder("x", (1, 129, 128, 64)))})
     yield "copies", Graph({"joined": ops.concat(x, ops.silu(x)), "wrapped": ops.wrap(x, 1)})
     yield "repeated moments", Graph({"out": layers.group_norm(ops.repeat(layers.linear(x, 40), 4))})
     yield "shuffles", Graph({"out": ops.pixel_unshuffle(ops.pixel_shuffle(x, 2)[:, :, :, :8], 2)})
     scaled = ops.scale(layers.linear(x, 40), placeholder("factor", (1, 1, 1, 1), step_invariant=True))
     yield "scales", Graph({"folded": scaled, "by image": ops.scale(x, placeholder("factors", (2, 1, 1, 1)))})
+    yield "composed layers", Graph({"out": layers.linear(layers.linear(ops.silu(x), 40) + x[:, :, :, :40], 40)})
+    last = ops.conv2d(x, layers.matrix(4, 44, 3, 3), layers.vector(4), padding=1, sensitive=True)
+    yield "fp32 output", Graph({"out": last})
     yield "sinusoid", Graph({"out": ops.sinusoid(placeholder("time", (2, 1, 1, 3)), 32)})
 
 

@@ -71,7 +71,7 @@ def _fibers():
 @cache
 def _library(kernel, arch):
     """Kernels that are the same for every card are built once."""
-    arch = arch if kernel.file.startswith(("product", "attention")) else 75
+    arch = arch if kernel.file.startswith(("product", "join", "attention")) else 75
     library = _build(ENTRY.format(file=kernel.file, name=kernel.name, arch=arch))
     library.launch.restype = ctypes.c_char_p
     assert 0 <= library.argument_bytes() - ctypes.sizeof(layout(kernel.argument)) < 64
@@ -145,9 +145,10 @@ class Emulator:
         _library(kernel, self.card.arch)
 
     def encode_map(self, tensor_map, address):
-        _, sizes, strides, box, steps = tensor_map
-        assert all(value % 16 == 0 for value in (address, *strides)) and max(box) <= 256 and box[0] == 64
-        return struct.pack("8q8i32x", address, *sizes, *strides, *box, *steps)
+        _, sizes, strides, box, steps, corners = tensor_map
+        assert all(value % 16 == 0 for value in (address, *strides)) and max(box) <= 256 and box[0] in (32, 64)
+        assert all(-128 <= corner < 128 for corner in corners)
+        return struct.pack("8q13i12x", address, *sizes, *strides, *box, *steps, bool(corners), *corners or [0] * 4)
 
     def launch(self, launch, argument, early=True):
         assert launch.shared_bytes <= self.card.shared_bytes and max(launch.grid[1:], default=1) < 2**16

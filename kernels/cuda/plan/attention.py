@@ -1,12 +1,13 @@
 """Launches of the attention kernels."""
 
 from collections.abc import Iterable
-from math import e, log2
+from math import isclose
 
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.launch import Kernel, Launch, TensorMap, View, ceil_div
-from sdcli.kernels.graph import Attention
+from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, TensorMap, View, ceil_div
+from sdcli.kernels.graph import Attention, score_scale
 
+JOIN_HALVES = Kernel.of("join_halves.cu", "join_halves", "JoinHalves")
 PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
 WAVE_COSTS = {2: 1.0, 3: 1.22, 4: 1.65}  # by warpgroups in a block, as measured on an H200
 WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
@@ -14,10 +15,13 @@ WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 
 def attend(
     card: Card, op: Attention, q: View, k: View, v: View, out: View, key_counts: View | None, pictures: int = 1
-) -> Launch:
-    """All views are flattened. The tile of keys fixes the order of sums, so it is that of one of the pictures."""
+) -> list[Launch]:
+    """All views are flattened. The tile of keys fixes the order of sums, so it is that of one of the pictures.
+
+    A large head with too few queries to fill the card takes its keys in two halves, and a second launch joins them.
+    """
     head, is_short = q.channels // op.heads, k.width - op.extra_keys <= PROMPT_KEYS
-    is_large = head > 160
+    is_large, scale = head > 160, op.gain * score_scale(head)
     extra = op.extra_keys > 0
     tied = is_large and k == v and not extra
     hopper = card.is_hopper and not op.causal and (not is_large or (tied and head in (256, 512)))
@@ -30,7 +34,11 @@ def attend(
         keys = keys_for[_warpgroups(card, keys_for, ceil_div(q.batch, pictures) * op.heads, q.width)]
         suitable = [count for count in keys_for if keys_for[count] == keys]
         slabs, warpgroups = 2 if is_large else 1, _warpgroups(card, suitable, q.batch * op.heads, q.width)
-        rows, kernel = 64 * warpgroups // slabs, _kernel("attention_hopper", head, slabs, keys, warpgroups, extra)
+        folded = head == 40 and isclose(scale, 1) and not (is_short or extra)
+        rows, kernel = (
+            64 * warpgroups // slabs,
+            _kernel("attention_hopper", head, slabs, keys, warpgroups, extra, folded),
+        )
     else:
         slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
         keys = 32 if head > 80 and not is_large and card.arch < 80 else keys  # Turing's copies take registers too
@@ -44,21 +52,32 @@ def attend(
     tiles = ceil_div(q.width, rows)
     items = tiles * op.heads * q.batch
     fields: dict[str, object] = dict(
-        q=q, k=k, v=v, out=out, causal=op.causal, scale=op.gain * log2(e) / head**0.5, items=items, query_tiles=tiles,
+        q=q, k=k, v=v, out=out, causal=op.causal, scale=scale, items=items, query_tiles=tiles,
         heads=op.heads, extra_keys=op.extra_keys,
     )  # fmt: skip
     if key_counts:
         fields |= dict(key_counts=key_counts.data, key_count_stride=key_counts.image_stride)
     if not hopper:
         tile_bytes, score_bytes = 16 * (keys * (head // 8 | 1) + 1), 256 * strips * keys if slabs > 1 else 0
-        return Launch(kernel, (items,), 128, fields | {"first_item": 0}, (2 - tied) * tile_bytes + score_bytes)
+        return [Launch(kernel, (items,), 128, fields | {"first_item": 0}, (2 - tied) * tile_bytes + score_bytes)]
 
     def tensor_map(x: View, tokens: int) -> TensorMap:
         axes = [(head, 1), (op.heads, head), (x.width, x.pixel_stride), (x.batch, x.image_stride)]
         return TensorMap.of(x.data, axes, (64, 1, tokens, 1))
 
+    joins = []
+    is_lonely = slabs > 1 and op.heads == 1 and 2 * tiles * ceil_div(q.batch, pictures) <= card.multiprocessors
+    if is_lonely and not key_counts and k.width % 2 == 0 and k.image_stride == k.width * k.pixel_stride:
+        k = v = k._replace(image_stride=k.image_stride // 2, batch=2 * k.batch, width=k.width // 2)
+        halves = View.halves(out.shape._replace(batch=k.batch))
+        log_totals, vectors, items = Address(Buffer(4 * halves.shape.rows)), head // 8, 2 * items
+        fields |= dict(k=k, v=v, out=halves, halves=1, log_totals=log_totals, items=items)
+        joining = dict(halves=halves, out=out, log_totals=log_totals, vectors=vectors)
+        joins = [Launch(JOIN_HALVES, (ceil_div(q.width * vectors, 256), q.batch), 256, joining)]
+
     fields["maps"] = [tensor_map(q, rows), tensor_map(k, keys), tensor_map(v, keys)]
-    return Launch(kernel, (min(items, card.multiprocessors),), 128 * (warpgroups + 1), fields, card.shared_bytes)
+    grid = (min(items, card.multiprocessors),)
+    return [Launch(kernel, grid, 128 * (warpgroups + 1), fields, card.shared_bytes), *joins]
 
 
 def _warpgroups(card: Card, counts: Iterable[int], heads: int, queries: int) -> int:

@@ -14,7 +14,7 @@ from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.choose import HOPPER_TILES, PORTABLE_TILES, can_run
 from sdcli.kernels.cuda.plan.estimates import attention_us, pass_us, total_us
-from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product
+from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product, Round
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem, Tile
 from sdcli.kernels.graph import Add, Attention, Graph, Input, Resample, Scale, Slice, Tensor, textbook_flop
 
@@ -81,7 +81,6 @@ def retiled(card: Card, problem: Problem, alone: Choice, emits_rows: bool, emits
         return (
             tile.kernel,
             tile.form,
-            tile.kernel == "hopper" and problem.has_residual and tile.columns >= 128,  # it is added last, not first
             emits_rows and alone.splits == 1 and min(tile.columns, problem.columns),
             emits_channels and (choice.cells(*size), choice.moment_parts(*size)),
         )
@@ -99,7 +98,7 @@ def run_us(card: Card, nodes: Nodes, problems: Mapping[Tensor, Problem], choices
             case Plain(Attention(heads), (_, keys, *_)):
                 scores = heads * tensor.shape.rows * keys.shape.pixels
                 total += attention_us(card, textbook_flop(tensor), scores)
-            case Normalize():
+            case Normalize() | Round():
                 total += pass_us(card, 4 * prod(tensor.shape))
             case Product():
                 total += _product_us(card, problems[tensor], choices[tensor])

@@ -23,7 +23,7 @@ PORTABLE_TILES = [
     *(Tile("portable", "upsampling", 128, columns) for columns in (96, 128)),
 ]
 HOPPER_TILES = [
-    *(Tile("hopper", "gathered", 128, columns) for columns in (32, 64, 128, 160, 256)),
+    *(Tile("hopper", "gathered", 128, columns) for columns in (32, 64, 96, 128, 160, 256)),
     *(Tile("hopper", "gathered", 256, columns) for columns in (128, 160)),
     *(Tile("hopper", "haloed", 128, columns) for columns in (64, 128, 160)),
     *(Tile("hopper", "haloed", 256, columns) for columns in (32, 64, 128, 160)),
@@ -64,7 +64,7 @@ def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
         return False  # the weights would grow by too much
     if tile.is_winograd:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
-        return suits and card.half_flop_per_clock > 0
+        return suits and card.half_flop_per_clock > 0 and not (problem.int8 or problem.sensitive)
     spills = not 80 <= card.arch < 100 and tile.rows * tile.columns > 128 * 128
     return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not spills)
 

@@ -41,7 +41,7 @@ def pointwise(
     *,
     resample: Resample | None = None,
     affine: Address | None = None,
-    others: Sequence[View] = (),
+    other: View | None = None,
     gain: float = 1.0,
     function: Function | None = None,
     gated: bool = False,
@@ -49,7 +49,7 @@ def pointwise(
 ) -> Launch:
     x, (zoom, border) = sources[0], (resample.zoom, resample.border) if resample else (1, 0)
     fields: dict[str, object] = dict(
-        sources=list(sources), others=list(others), affine=affine, affine_channels=round_up(out.channels, 64),
+        sources=list(sources), other=other, affine=affine, affine_channels=round_up(out.channels, 64),
         activation=ACTIVATIONS[function], gated=gated, gain=gain, leak=leak, zoom_bits=zoom - 1,
         origin_y=-border % (zoom * x.height), origin_x=-border % (zoom * x.width),
         batch=x.batch, height=x.height, width=x.width,
@@ -82,3 +82,10 @@ def shuffle(x: View, out: View, op: Shuffle) -> Launch:
 def sinusoid(t: View, out: View, width: int) -> Launch:
     grid = (ceil_div(out.pixel_stride, THREADS), 1, out.batch)
     return Launch(Kernel.of("elementwise.cu", "sinusoid", "Sinusoid"), grid, THREADS, dict(t=t, out=out, width=width))
+
+
+def row_sum(stacked: View, out: View, kind: str) -> Launch:
+    """A RowSum, to floats."""
+    launch = convert(stacked._replace(channels=out.channels), out, out.channels, (kind, "float"))
+    launch.fields |= dict(terms=3, onward=stacked.row_stride + 8)
+    return launch

@@ -88,7 +88,8 @@ def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Cho
 
 def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice: Choice, blocks: int) -> float:
     """Blocks that share a multiprocessor are bound by its tensor cores or memory, and a lone one by its latencies."""
-    tile, pipeline, half_sums = choice.tile, choice.tile.pipeline(card, problem), choice.tile.half_sums(card)
+    tile, pipeline, math = choice.tile, choice.tile.pipeline(card, problem), choice.tile.math(card, problem)
+    half_sums = math == "half_sums"
     # A ragged tile skips its empty parts, which counts once a multiprocessor has tiles of both kinds.
     used = round_up(problem.columns, tile.columns // pipeline.parts) / ceil_div(problem.columns, tile.columns)
     columns = used if problem.columns < tile.columns else used + (tile.columns - used) / blocks
@@ -102,7 +103,7 @@ def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice:
     halos, halo = (chunks + shortcuts) * tile.haloed, tile.halo_pixels(problem)
     input_rows = halos * halo if tile.haloed else steps * tile.rows
 
-    rate = card.half_flop_per_clock if half_sums else card.flop_per_clock
+    rate = card.flop_per_clock if math == "float_sums" else card.half_flop_per_clock  # a pair of int8 takes as long
     multiplying = costs.multiplying * 128 * tile.rows * columns * products / rate
     shared = costs.shared_row * (5 * weight_rows + input_rows + tile.rows * products)
     loaded = costs.loaded_row * (weight_rows + input_rows)
@@ -133,6 +134,11 @@ def join_us(card: Card, problem: Problem, choice: Choice) -> float:
 def unfold_us(card: Card, problem: Problem, choice: Choice) -> float:
     band_bytes = 2 * problem.out.batch * choice.band * problem.out.width * problem.unfolded_channels
     return ceil_div(problem.out.height, choice.band) * pass_us(card, 1.2 * band_bytes)
+
+
+def round_us(card: Card, elements: int, by_image: bool) -> float:
+    """An image is read twice, after a launch for its norm's scale and shift."""
+    return pass_us(card, 3 * elements) + by_image * (pass_us(card, 2 * elements) + launch_us(card))
 
 
 def total_us(card: Card, problem: Problem, choice: Choice) -> float:

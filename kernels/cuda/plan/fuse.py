@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import prod
 
-from sdcli.kernels.backend import Method
+from sdcli.kernels.backend import Method, Precision
 from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product, RowSum
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import (
@@ -147,6 +147,24 @@ def fold_layer_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
                     nodes[tensor] = replace(node, sources=(raw,), layer_norm=norm)
 
 
+def compose_layers(nodes: Nodes, readers: Counter[Tensor]) -> None:
+    """outer(inner(x) + h) is one product over x and h, in as many operations. A transformer ends so."""
+
+    def is_plain(node: Product) -> bool:
+        has_more = node.layer_norm or node.factor or node.shortcut or node.activation or node.sources[1:]
+        return node.is_linear and not has_more and not is_quantized(node.conv.weight.stored.format)
+
+    for tensor, outer in nodes.items():
+        if not (isinstance(outer, Product) and is_plain(outer) and readers[middle := outer.sources[0]] == 1):
+            continue
+        inner = nodes[middle]
+        if not (isinstance(inner, Product) and is_plain(inner) and inner.gains == (1,)):
+            continue
+        if tensor.shape == inner.addends[0].shape and not inner.sources[0].step_invariant:
+            joined = replace(outer, shortcut=outer.conv, shortcut_sources=inner.addends, composed=True)
+            nodes[tensor] = replace(joined, convs=inner.convs, sources=inner.sources)
+
+
 def merge_siblings(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """Linear layers on one input become one product, and their results views of it."""
     families = defaultdict[object, list[tuple[Tensor, Product]]](list)
@@ -190,7 +208,7 @@ def unrepeated(nodes: Nodes, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def fusions_for(method: Method) -> list[Fusion]:
+def fusions_for(method: Method, precision: Precision = "fp16") -> list[Fusion]:
     fusions: list[Fusion] = [
         fold_factors,
         fold_sums,
@@ -200,6 +218,8 @@ def fusions_for(method: Method) -> list[Fusion]:
         fold_layer_norms,
         merge_siblings,
     ]
+    if precision != "int8":  # the two inputs would need scales of their own
+        fusions.insert(-1, compose_layers)
     # One unfolding cannot serve four phases, nor take whole windows if their rows are stacked.
     return fusions if method == "im2col" else [*fusions, fold_upsampling, stack_window_rows]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any, NamedTuple, Protocol, Self, cast
 
 from sdcli.kernels.backend import Layer
@@ -103,8 +104,11 @@ class TensorMap(NamedTuple):
     data: Address
     sizes: tuple[int, int, int, int]
     strides: tuple[int, int, int]  # bytes
-    box: tuple[int, int, int, int]
+    box: tuple[int, int, int, int]  # swizzled if it has 64 channels
     steps: tuple[int, int, int, int] = (1, 1, 1, 1)
+    # In the im2col mode a box is a run of pixels. This gives how far the first window's corner lies from the first
+    # pixel, across and down, and then the last's from the last.
+    corners: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, data: Address, axes: list[tuple[int, int]], box: tuple[int, int, int, int], step: int = 1) -> Self:
@@ -144,6 +148,11 @@ class Launch:
     result: Tensor | None = None  # the graph's tensor that it helps to compute
     starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done
     awaits: list[Transfer] = field(default_factory=list)  # copies that must arrive before it runs
+
+    def spread(self, multiprocessors: int, shared_bytes: int) -> None:
+        """Asks for shared memory that it does not need, or its blocks would crowd the first multiprocessors to be free."""
+        if (each := ceil_div(prod(self.grid), multiprocessors)) <= 8:
+            self.shared_bytes = max(self.shared_bytes, shared_bytes // each - 2048)
 
     def in_pieces(self, count: int, wave: int) -> list[Self]:
         """The same work in up to so many launches of whole waves, if the kernel takes a `first_item`."""

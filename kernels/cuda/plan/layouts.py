@@ -18,9 +18,12 @@ from sdcli.kernels.cuda.plan.patches import PatchTable
 from sdcli.kernels.cuda.plan.taps import UPSAMPLING, WINOGRAD
 from sdcli.kernels.formats import is_quantized
 from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
+from sdcli.kernels.int8 import BLOCK
 from sdcli.kernels.weights import Bytes, Floats, Stored, Weight
 
 COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
+ROUND_WEIGHTS = Kernel.of("int8.cu", "round_weights", "RoundWeights")
+COMPOSE = Kernel.of("compose.cu", "compose", "Compose")
 ALIGNMENT = 256
 OVERHANG = 128  # columns of weights that a ragged portable tile may read past the last
 WIDEST_TILE = 256  # a ragged tile reads its bias past the last column
@@ -128,8 +131,9 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A product's weights: the fp32 bias, a folded layer norm's vectors, then the body.
+    """A product's weights: the fp32 bias, a second vector of its columns, a folded layer norm's vectors, then the body.
 
+    The second vector holds their sums under a layer norm, their scales in eight bits, or the inner bias if composed.
     The body is the packed matrix. Where a linear layer is quantized it is the parts' payloads instead, and the
     matrix is packed into scratch memory before each use.
     """
@@ -142,6 +146,8 @@ class Matrix:
     stacks_rows: bool
     winograd: bool  # its taps are combined already, as Hopper's kernel needs them
     depth: int  # channels under each tap: 64, or fewer where a thin input is packed tightly
+    int8: bool  # the body is rounded to eight bits, whatever is stored
+    composed: bool  # the convs' weights are multiplied by the shortcut's
 
     @staticmethod
     def of(*fields: Any) -> "Matrix":
@@ -194,9 +200,14 @@ class Matrix:
     def packed_bytes(self) -> int:
         return (self.phases * self.steps * self.columns + OVERHANG) * 128
 
+    @property
+    def int8_steps(self) -> int:
+        return ceil_div(self.convs[0].weight.shape[1], BLOCK) * self.taps
+
     @cached_property
     def stays_quantized(self) -> bool:
-        return self.taps == 1 and any(is_quantized(conv.weight.stored.format) for conv in self.convs)
+        is_stored_so = any(is_quantized(conv.weight.stored.format) for conv in self.convs)
+        return is_stored_so and self.taps == 1 and not self.int8
 
     @cached_property
     def payload_offsets(self) -> list[int]:
@@ -212,23 +223,30 @@ class Matrix:
 
     @property
     def body_at(self) -> int:
-        return self.norm_at + NormVectors(self.layer_norm).nbytes if self.layer_norm else self.sums_at
+        if self.layer_norm:
+            return self.norm_at + NormVectors(self.layer_norm).nbytes
+        return self.norm_at if self.int8 or self.composed else self.sums_at
 
     @cached_property
     def nbytes(self) -> int:
+        if self.int8:
+            return self.body_at + (self.int8_steps * self.columns + OVERHANG) * 128
         return self.body_at + (self.payload_offsets[-1] if self.stays_quantized else self.packed_bytes)
 
     @property
     def staging_bytes(self) -> int:
         """Scratch memory for loading it."""
-        return self.packed_bytes if self.stays_quantized else self.payload_offsets[-1]
+        if self.stays_quantized:
+            return self.packed_bytes
+        return self.payload_offsets[-1] + (self.int8 or self.composed) * self.packed_bytes
 
     def head(self) -> Floats:
         """All before the body. The layer norm's share of the bias, and the sums, are added on the card."""
         head = np.zeros(self.body_at // 4, np.float32)
         for conv, part in zip((*self.convs, self.shortcut), self.parts, strict=False):
             if conv and conv.bias:
-                head[part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
+                is_inner = self.composed and not part.first_step
+                head[self.sums_at // 4 if is_inner else part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
         if self.gated:
             head[: self.columns] = head[: self.columns].reshape(2, -1, 4).swapaxes(0, 1).reshape(-1)
         if self.layer_norm:
@@ -258,6 +276,20 @@ class Matrix:
         payloads, packed = (body, staging) if self.stays_quantized else (staging, body)
         placed = zip(self.parts, self.payload_offsets, strict=False)
         gains = [launch for part, offset in placed for launch in part.finding_gains(payloads.plus(offset))]
+        if self.int8:
+            packed = staging.plus(self.payload_offsets[-1])
+            sizes = dict(columns=self.columns, steps=self.int8_steps, weight_steps=self.steps, taps=self.taps)
+            fields = {"weights": packed, "out": body, "scales": at.plus(self.sums_at), **sizes}
+            rounding = Launch(ROUND_WEIGHTS, (self.columns // 4,), 128, fields)
+            return payloads, [*gains, *self.packing(payloads, packed, None), rounding]
+        if self.composed:
+            inner, steps = staging.plus(self.payload_offsets[-1]), self.parts[0].steps
+            fields = dict(
+                inner=inner, outer=body.plus(128 * steps * self.columns), inner_bias=at.plus(self.sums_at), out=body,
+                bias=at, columns=self.columns,
+            )  # fmt: skip
+            packing = self.packing(payloads, inner, None)[0], self.packing(payloads, body, None)[1]
+            return payloads, [*gains, *packing, Launch(COMPOSE, (self.columns // 32, steps), 64, fields)]
         if not self.layer_norm:
             return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed, None)
 

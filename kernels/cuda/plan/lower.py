@@ -1,21 +1,22 @@
 """From fused nodes and their choices to launches over symbolic buffers."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import ceil, prod
 from typing import assert_never
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Layer
-from sdcli.kernels.cuda.plan import elementwise, estimates, norms
+from sdcli.kernels.cuda.plan import elementwise, estimates, int8, norms
 from sdcli.kernels.cuda.plan.attention import attend
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.elementwise import Leak
 from sdcli.kernels.cuda.plan.fuse import unrepeated
 from sdcli.kernels.cuda.plan.homes import find_homes
-from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div
+from sdcli.kernels.cuda.plan.launch import Address, Block, Buffer, Launch, Moments, Transfer, View, ceil_div, round_up
 from sdcli.kernels.cuda.plan.layouts import Leaks, Matrix, NormVectors, WeightLayout
-from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, RowSum
+from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, Round, RowSum
 from sdcli.kernels.cuda.plan.norms import ChannelMoments, Groups
 from sdcli.kernels.cuda.plan.products import JOIN_COLUMNS, multiply
 from sdcli.kernels.cuda.plan.scale import scale, scale_weights
@@ -24,6 +25,7 @@ from sdcli.kernels.graph import Graph, Tensor
 from sdcli.kernels.weights import Weight
 
 LONGEST_LAUNCH_MS = 200  # a display's watchdog resets the card after 2 s
+SHORT_PASSES = ("norms.cu", "join_splits.cu", "int8.cu")
 
 _product_us = lru_cache(1024)(estimates.product_us)  # a network repeats a few products many times
 
@@ -53,6 +55,7 @@ class Lowering:
         self.inputs = {name: self._floats[tensor] for name, tensor in graph.inputs.items()}
         self._row_moments: dict[Tensor, Moments] = {}
         self._channel_moments: dict[Tensor, ChannelMoments] = {}
+        self._scales: dict[Tensor, View] = {}  # of those in eight bits
         self._wants_rows, self._wants_channels = wanted_moments(nodes)
         self._find_readers(graph)
 
@@ -60,33 +63,65 @@ class Lowering:
             self._result: Tensor | None = tensor
             self._target = self.hoisted if tensor.step_invariant else self.launches
             match node:
+                case Product() if tensor in self._in_floats:
+                    wide = View.floats(tensor.shape._replace(channels=round_up(tensor.channels, 8)))
+                    out = View(
+                        wide.data, 2 * wide.image_stride, 2 * wide.row_stride, 2 * wide.pixel_stride, *tensor.shape
+                    )
+                    self._product(tensor, node, choices[tensor], out)
+                    self._keep_floats(tensor, wide._replace(channels=tensor.channels))
                 case Product():
-                    self._views[tensor] = self._product(tensor, node, choices[tensor])
+                    self._views[tensor] = self._place_of(tensor)
+                    self._product(tensor, node, choices[tensor], self._views[tensor])
                 case Normalize(op, inputs, silu):
                     self._views[tensor] = self._normalize(op, inputs, silu)
+                case Round():
+                    self._round(tensor, node)
                 case Plain(op, inputs):
                     self._plain(tensor, op, inputs)
                 case RowSum((stacked,)):
-                    first, *others = (self._views[stacked].part((0, i, 0, 8 * i), tensor.shape) for i in range(3))
-                    self._views[tensor] = out = View.halves(tensor.shape)
-                    self._emit("row sum", elementwise.pointwise([first], out, others=others), 64 * out.shape.rows)
+                    source, kind = (self._floats, "float") if stacked in self._floats else (self._views, "half")
+                    out = View.floats(tensor.shape)
+                    self._emit("row sum", elementwise.row_sum(source[stacked], out, kind), 64 * out.shape.rows)
+                    self._keep_floats(tensor, out)
                 case _:
                     assert_never(node)
 
         self._result, self._target = None, self.launches
-        self.outputs = {name: View.floats(tensor.shape) for name, tensor in graph.outputs.items()}
-        for name, out in self.outputs.items():
-            self._name = name
-            self._emit(
-                "convert", elementwise.convert(self._views[graph.outputs[name]], out, out.channels, ("half", "float"))
-            )
+        self.outputs = {name: self._output(name, tensor) for name, tensor in graph.outputs.items()}
+
+    def _output(self, name: str, tensor: Tensor) -> View:
+        self._name, out = name, View.floats(tensor.shape)
+        source, kind = (self._floats[tensor], "float") if tensor in self._in_floats else (self._views[tensor], "half")
+        if kind == "float" and source[1:] == out[1:]:
+            return source
+        self._emit("convert", elementwise.convert(source, out, out.channels, (kind, "float")))
+        return out
+
+    def _keep_floats(self, tensor: Tensor, floats: View) -> None:
+        self._floats[tensor] = floats
+        if tensor in self._read_as_halves:
+            out = self._views[tensor] = self._place_of(tensor)
+            self._emit("convert", elementwise.convert(floats, out, round_up(out.channels, 8), ("float", "half")))
 
     def _find_readers(self, graph: Graph) -> None:
-        """Which tensors are read as fp16."""
-        self._read_as_halves = set(graph.outputs.values())
+        """Which tensors are computed in fp32, as a sensitive last layer's are, and which are read as fp16."""
+        self._in_floats = set[Tensor]()
+        for tensor, node in self._nodes.items():
+            match node:
+                case Product(is_bare=True, upsamples_2x=False) if node.conv.sensitive and tensor.channels < 32:
+                    if tensor not in self._wants_rows | self._wants_channels:
+                        self._in_floats.add(tensor)
+                case RowSum():
+                    self._in_floats.add(tensor)
+                case Plain(ops.Slice(), (whole,)) if whole in self._in_floats:
+                    self._in_floats.add(tensor)
+        self._read_as_halves = set(graph.outputs.values()) - self._in_floats
         for tensor, node in reversed(self._nodes.items()):
             inputs = node.inputs
             match node:
+                case RowSum((stacked,)) if stacked in self._in_floats:
+                    inputs = ()
                 case Plain(ops.Sinusoid()):
                     inputs = ()
                 case Plain(ops.Slice()) if tensor not in self._read_as_halves:
@@ -105,10 +140,12 @@ class Lowering:
     def _emit(self, kind: str | Layer, launch: Launch, nbytes: int = 0, bands: int = 1) -> None:
         """A name stands for a pass that reads and writes its output's size, unless `nbytes` says otherwise."""
         if isinstance(kind, str):
-            out = launch.fields["out"]
+            out = launch.fields.get("out")
             nbytes = nbytes or (4 * prod(out.shape) if isinstance(out, View) else 0)
             kind = self._layer(kind, estimates.pass_us(self._card, nbytes), nbytes)
         launch.layer, launch.result = kind, self._result
+        if self._card.launches_early and launch.kernel.file in SHORT_PASSES:
+            launch.spread(self._card.multiprocessors, self._card.shared_bytes)
         self._target += launch.in_pieces(ceil(kind.estimate_ms / bands / LONGEST_LAUNCH_MS), self._card.multiprocessors)
 
     def _use(self, layout: WeightLayout) -> Address:
@@ -173,7 +210,7 @@ class Lowering:
                 )
             case ops.Add(gain):
                 other = views[1].broadcast(out.shape)
-                self._emit("add", elementwise.pointwise(views[:1], out, others=[other], gain=gain))
+                self._emit("add", elementwise.pointwise(views[:1], out, other=other, gain=gain))
             case ops.Scale():
                 self._emit("scale", scale(views[0], views[1].broadcast(out.shape), out))
             case ops.Append():
@@ -185,7 +222,7 @@ class Lowering:
                 self._emit(function, elementwise.pointwise(views, out, function=function))
             case ops.Geglu():
                 value, gate = (self._channels(views[0], first, out.channels) for first in (0, out.channels))
-                self._emit("geglu", elementwise.pointwise([value], out, others=[gate], function="gelu", gated=True))
+                self._emit("geglu", elementwise.pointwise([value], out, other=gate, function="gelu", gated=True))
             case ops.LayerNorm(eps=eps):
                 vectors = NormVectors(op)
                 self._emit("layer norm", norms.layer_norm(views[0], out, vectors.fields(self._use(vectors)), eps))
@@ -195,12 +232,14 @@ class Lowering:
                 q, k, v = map(self._flat, views[:3])
                 self.reread |= {k.data.block, v.data.block}
                 key_counts = self._floats[inputs[3]] if inputs[3:] else None
-                launch = attend(self._card, op, q, k, v, out.flattened(), key_counts, self._pictures)
+                launch, *joins = attend(self._card, op, q, k, v, out.flattened(), key_counts, self._pictures)
                 flop, half_sums = ops.textbook_flop(tensor), self._card.gains_by_half_sums
                 us = estimates.attention_us(self._card, flop, heads * q.shape.rows * k.width)
                 detail = f"{heads} heads of {q.channels // heads}, {q.width} x {k.width}"
                 nbytes = 4 * (prod(q.shape) + prod(k.shape))
                 self._emit(self._layer("attention", us, nbytes, flop=flop, detail=detail, half_sums=half_sums), launch)
+                for join in joins:
+                    self._emit("reduce", join)
             case ops.Conv() | ops.GroupNorm():
                 raise AssertionError("fusing gives these nodes of their own")
             case _:
@@ -240,13 +279,25 @@ class Lowering:
     def _normalize(self, norm: ops.GroupNorm, sources: Sequence[Tensor], silu: bool) -> View:
         groups, views = self._groups(norm, sources), [self._views[source] for source in sources]
         out = View.halves(groups.shape)
-        function: ops.Function | None = "silu" if silu else None
         if norms.takes_one_launch(self._card, groups.shape, norm.groups) and all(view.is_flat for view in views):
-            launch = norms.group_norm(groups, views, out, function)
+            launch = norms.group_norm(groups, views, out, silu)
         else:
-            launch = elementwise.pointwise(views, out, affine=self._affine(groups), function=function)
+            launch = elementwise.pointwise(views, out, affine=self._affine(groups), function="silu" if silu else None)
         self._emit("group norm", launch)
         return out
+
+    def _round(self, tensor: Tensor, node: Round) -> None:
+        out = self._views[tensor] = View.halves(tensor.shape)
+        sources = [self._flat(self._views[source]) for source in node.inputs]
+        if isinstance(node.norm, ops.GroupNorm):
+            affine = self._affine(self._groups(node.norm, node.inputs))
+            launches, self._scales[tensor] = int8.round_images(self._card, sources, affine, out)
+        else:
+            vectors = node.norm and NormVectors(node.norm)
+            norm = vectors.fields(self._use(vectors)) | {"eps": vectors.norm.eps} if vectors else {}
+            launches, self._scales[tensor] = int8.round_rows(self._card, sources[0], norm, out)
+        for launch in launches:
+            self._emit("round", launch, 6 * prod(tensor.shape))
 
     def _weights(self, matrix: Matrix) -> tuple[dict[str, object], list[Transfer]]:
         """The fields that name a product's weights, after any unpacking; and the transfer still to be waited for."""
@@ -264,7 +315,7 @@ class Lowering:
                 self._emit(layer, launch)
         changes = weights.block is not matrix
         fields = dict(weights=weights, weights_change=changes, bias=at)
-        return fields | {"weight_sums": at.plus(matrix.sums_at)}, transfers
+        return fields | {"of_columns": at.plus(matrix.sums_at)}, transfers
 
     def _scaled_weights(self, matrix: Matrix, factor: Tensor) -> tuple[dict[str, object], list[Transfer]]:
         """The same for a copy that a hoisted launch multiplies by the factor."""
@@ -276,8 +327,8 @@ class Lowering:
         self._target = self.launches
         return scaled, []
 
-    def _product(self, tensor: Tensor, node: Product, choice: Choice) -> View:
-        card, whole, result = self._card, Problem.of(node, tensor), self._place_of(tensor)
+    def _product(self, tensor: Tensor, node: Product, choice: Choice, result: View) -> None:
+        card, whole = self._card, Problem.of(node, tensor)
         problem = choice.recast(whole)
         windowed, shortcuts = ([self._views[t] for t in group] for group in (node.sources, node.shortcut_sources))
         addends = [self._views[addend].broadcast(tensor.shape) for addend in node.addends]
@@ -288,7 +339,8 @@ class Lowering:
             windowed = [self._normalize(node.group_norm, node.sources, silu=True)]
         out = result.part((0, 0, 0, 0), problem.out, (1, problem.phases // 2, 2)) if node.upsamples_2x else result
         if node.is_linear:
-            windowed, addends, out = [*map(self._flat, windowed)], [*map(self._flat, addends)], out.flattened()
+            windowed, shortcuts, addends = ([*map(self._flat, views)] for views in (windowed, shortcuts, addends))
+            out = out.flattened()
 
         epilogue: dict[str, object] = (
             dict(leak=self._leak(node.activation))
@@ -296,13 +348,16 @@ class Lowering:
             else dict(activation=elementwise.ACTIVATIONS[node.activation], gated=node.gated)
         )
         layout = node.gated, node.upsamples_2x, node.stacks_rows, choice.tile.packs_winograd, choice.depth(problem)
-        matrix = Matrix.of(node.convs, node.shortcut, node.layer_norm, *layout)
+        matrix = Matrix.of(node.convs, node.shortcut, node.layer_norm, *layout, node.int8, node.composed)
         fields, transfers = self._scaled_weights(matrix, node.factor) if node.factor else self._weights(matrix)
-        fields |= epilogue | dict(affine=affine)
+        fields |= epilogue | dict(affine=affine, stores_floats=tensor in self._in_floats)
         if node.layer_norm:
             image = unrepeated(self._nodes, node.sources[0])
             rows = self._repeated(self._row_moments[image], image, node.sources[0])
             fields |= dict(input_rows=rows, eps=node.layer_norm.eps)
+        if node.int8:
+            scales = self._scales[unrepeated(self._nodes, node.sources[0])]
+            fields["input_scales"] = scales.broadcast(scales.shape)
         if tensor in self._wants_rows:
             parts = ceil_div(problem.columns, choice.tile.columns if choice.splits == 1 else JOIN_COLUMNS)
             rows = Moments(Address(Buffer(8 * out.shape.rows * parts)), out.width * parts, parts)
@@ -319,8 +374,12 @@ class Lowering:
         main = self._layer(
             choice.method, _product_us(card, whole, choice), estimates.moved_bytes(whole), flop=whole.flop,
             detail=_describe(node, whole, choice), scratch=choice.scratch_bytes(problem),
-            half_sums=choice.tile.half_sums(card),
+            half_sums=choice.tile.math(card, problem) == "half_sums" or choice.tile.is_winograd,
         )  # fmt: skip
+        if node.int8:
+            flop = 2 * tensor.shape.rows * sum(prod(conv.weight.shape) for conv in node.convs)
+            floor_us = estimates.floor_us(card, flop // 2, estimates.moved_bytes(whole), True)
+            main = replace(main, flop=flop, floor_ms=floor_us / 1e3)
         layers, partials = [main], None
         if choice.splits > 1:
             partials = Address(Buffer(choice.partial_bytes(problem)))
@@ -349,7 +408,6 @@ class Lowering:
             for layer, launch in zip(layers, launches, strict=False):
                 self._emit(layer, launch, bands=len(bands))
             moments = moments and moments._replace(data=moments.data.plus(8 * parts * pairs))
-        return result
 
 
 def wanted_moments(nodes: Nodes) -> tuple[set[Tensor], set[Tensor]]:
@@ -359,7 +417,11 @@ def wanted_moments(nodes: Nodes) -> tuple[set[Tensor], set[Tensor]]:
         match node:
             case Product(layer_norm=ops.LayerNorm(), sources=sources):
                 rows.add(unrepeated(nodes, sources[0]))
-            case Product(group_norm=ops.GroupNorm() as norm, sources=sources) | Normalize(norm, sources):
+            case (
+                Product(group_norm=ops.GroupNorm() as norm, sources=sources)
+                | Normalize(norm, sources)
+                | Round(sources, ops.GroupNorm() as norm)
+            ):
                 if _has_even_groups(norm):
                     channels.update(unrepeated(nodes, source) for source in sources)
     return rows, channels
@@ -380,15 +442,16 @@ def _describe(node: Product, problem: Problem, choice: Choice) -> str:
     features = {
         f"{choice.splits} splits": choice.splits > 1,
         f"bands of {choice.band}": 0 < choice.band < out.height,
+        "int8": node.int8,
         "winograd": tile.is_winograd,
         "group norm": choice.fuses_norm,
         "layer norm": node.layer_norm,
         "upsampling": node.upsamples_2x,
         "stacked rows": node.stacks_rows,
         "factor": node.factor,
-        "shortcut": node.shortcut,
+        "composed" if node.composed else "shortcut": node.shortcut,
         "sum": node.addends,
         "geglu" if node.gated else activation: node.activation,
     }
-    size = f"{out.batch}x{out.height}x{out.width} {problem.source.channels}>{out.channels}"
+    size = f"{out.batch}x{out.height}x{out.width} {node.conv.weight.shape[1]}>{out.channels}"
     return ", ".join([size, f"tile {tile.rows}x{tile.columns}", *(name for name, used in features.items() if used)])

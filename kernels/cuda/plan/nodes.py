@@ -21,6 +21,14 @@ class Normalize:
 
 
 @dataclass(frozen=True)
+class Round:
+    """To eight bits, as kernels/int8.py defines. Two of those take the place of each channel of the result."""
+
+    inputs: tuple[Tensor, ...]  # side by side
+    norm: GroupNorm | LayerNorm | None  # comes first. A group norm has SiLU, and gives one scale for each image
+
+
+@dataclass(frozen=True)
 class Product:
     """activation(factor * convs(prologue(sources)) + shortcut(shortcut_sources) + gains * addends)"""
 
@@ -33,10 +41,12 @@ class Product:
     factor: Tensor | None = None  # one step-invariant number, which goes into a hoisted copy of the weights
     shortcut: Conv | None = None
     shortcut_sources: tuple[Tensor, ...] = ()
+    composed: bool = False  # the convs' result goes through the shortcut too
     addends: tuple[Tensor, ...] = ()
     gains: tuple[float, ...] = ()  # of each addend
     activation: Function | LeakyRelu | None = None
     gated: bool = False  # GEGLU
+    int8: bool = False  # its source is the result of a Round
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -63,5 +73,5 @@ class RowSum:
     inputs: tuple[Tensor]
 
 
-Node = Plain | Normalize | Product | RowSum
+Node = Plain | Normalize | Round | Product | RowSum
 Nodes = dict[Tensor, Node]  # in running order

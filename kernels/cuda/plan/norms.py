@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.elementwise import ACTIVATIONS
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, Moments, View, ceil_div, round_up
-from sdcli.kernels.graph import Function, GroupNorm, Shape
+from sdcli.kernels.graph import GroupNorm, Shape
 
 ONE_LAUNCH_ELEMENTS = 2**20  # of an image: beyond that, summing the moments in every block costs more than a launch
 
@@ -67,10 +66,8 @@ def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
     return fits and has_fast_doubles and shape.pixels * shape.channels <= ONE_LAUNCH_ELEMENTS
 
 
-def group_norm(groups: Groups, sources: Sequence[View], out: View, function: Function | None) -> Launch:
-    fields = dict(
-        groups=groups.fields(), sources=[view.flattened() for view in sources], out=out.flattened(), size=groups.size,
-        activation=ACTIVATIONS[function],
-    )  # fmt: skip
+def group_norm(groups: Groups, sources: Sequence[View], out: View, silu: bool) -> Launch:
+    flat = [view.flattened() for view in sources]
+    fields = dict(groups=groups.fields(), sources=flat, out=out.flattened(), size=groups.size)
     grid = (out.channels // 64, ceil_div(out.shape.pixels, 128), out.batch)
-    return Launch(Kernel.of("norms.cu", "group_norm", "GroupNorm"), grid, 256, fields)
+    return Launch(Kernel.of("norms.cu", "group_norm", "GroupNorm", silu), grid, 256, fields)

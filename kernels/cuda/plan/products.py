@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from math import isqrt
-from typing import Any
+from math import ceil, isqrt
+from typing import Any, cast
 
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, View, ceil_div
@@ -12,6 +12,7 @@ from sdcli.kernels.cuda.plan.tiling import Cells, Choice, Problem
 
 JOIN_COLUMNS = 32
 THIN_BLOCKS = 8  # resident on a multiprocessor
+SHORTCUT_EXTRA = 0.3  # of a step's time, where each of a shortcut's steps needs a halo of its own
 
 Addend = tuple[View, float]  # with its gain
 
@@ -33,6 +34,8 @@ def multiply(
     walk = _walk(card, problem, choice, channels, len(windowed), out.batch, cells)
     stride, patches, items = walk["stride"], walk["patches"], walk["items"]
     fields = {**fields, **walk, **_read_by_threads(addends), "sources": sources, "partials": partials, "out": out}
+    fields |= dict(in_runs=cells.in_runs, run_width=out.width if cells.in_runs else 2**30)
+    variant = f"Form::{tile.form}", f"Math::{tile.math(card, problem)}"
 
     if tile.kernel == "thin":
         column_tiles = ceil_div(problem.columns, tile.columns)
@@ -42,25 +45,29 @@ def multiply(
         return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
     if tile.kernel == "hopper":
         box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)
-        maps = [TensorMap.of(x.data, _axes(x), box, stride) for x in sources]
-        patch = (64, 8, 8, 1) if tile.haloed else (64, cells.width, cells.height, 1)
-        fields |= _residual_by_tma(addends, patch) if tile.columns >= 128 else {}
-        kernel = _kernel("product_hopper", tile.rows, tile.columns, f"Form::{tile.form}")
+        in_one_box = not tile.haloed and cells.height == cells.down == stride == 1 and not cells.in_runs
+        if in_one_box := in_one_box and 64 * cells.across % tile.rows == 0:
+            box = (64, tile.rows, 1, 1)
+        fields |= dict(in_one_box=in_one_box, weights_pass=items <= card.multiprocessors or walk["rows_are_minor"])
+        padding = cast(int, fields.get("pad_left", 0)), cast(int, fields.get("pad_top", 0))
+        maps = [_runs(x, 64, out, stride, padding) if cells.in_runs else _boxes(x, box, stride) for x in sources]
+        fields |= _hopper_addends(addends, out, None if cells.in_runs else (8, 8) if tile.haloed else cells[:2])
+        kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant)
+        threads = 512 if tile.haloed and not problem.int8 else 384
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
-        launches = [Launch(kernel, (grid,), 512 if tile.haloed else 384, fields | {"maps": maps}, card.shared_bytes)]
+        launches = [Launch(kernel, (grid,), threads, fields | {"maps": maps}, card.shared_bytes)]
     else:
         parts, slots, shared_bytes, resident = tile.pipeline(card, problem)
-        form = f"Form::{tile.form}"
-        kernel = _kernel(
-            "product_portable", tile.rows, tile.columns, form, tile.half_sums(card), parts, slots, resident
-        )
+        kernel = _kernel("product_portable", tile.rows, tile.columns, *variant, parts, slots, resident)
         launches = [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
         # The join reads none of these, and a buffer stays allocated for as long as a launch names it.
-        unread = {"sources", "weights", "bias", "weight_sums", "residual_map"}
+        unread = {"sources", "weights", "bias", "of_columns", "input_scales", "residual_map", "addends", "vector"}
         join_fields = {name: value for name, value in fields.items() if name not in unread}
-        launches.append(Launch(_kernel("join_splits"), join_grid, 128, join_fields, 512))
+        launches.append(
+            Launch(_kernel("join_splits", 2 if choice.splits == 2 else 6), join_grid, 128, join_fields, 512)
+        )
     return launches
 
 
@@ -75,6 +82,11 @@ def _walk(
     window_chunks = first_chunks[windowed]
     steps = window_chunks * (taps - 1) + first_chunks[-1]
 
+    extra = SHORTCUT_EXTRA * (tile.haloed and tile.kernel == "hopper") * (first_chunks[-1] - window_chunks)
+    split_steps = min(
+        ceil((steps + extra) / choice.splits), (steps - 1) // max(choice.splits - 1, 1) + (choice.splits == 1)
+    )
+
     patches = batch * cells.patches
     row_tiles = ceil_div(64 * patches, tile.rows)
     column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
@@ -86,7 +98,7 @@ def _walk(
         cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
         patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
         items=row_tiles * column_tiles * choice.splits, tiles=row_tiles * column_tiles, patches=patches,
-        splits=choice.splits, split_steps=ceil_div(steps, choice.splits),
+        splits=choice.splits, split_steps=split_steps,
         **_tile_order(card, problem, choice, row_tiles, column_tiles),
     )  # fmt: skip
 
@@ -95,16 +107,19 @@ def _read_by_threads(addends: Sequence[Addend]) -> dict[str, object]:
     return dict(addends=[view for view, _ in addends], gains=tuple(gain for _, gain in addends))
 
 
-def _residual_by_tma(addends: Sequence[Addend], box: tuple[int, int, int, int]) -> dict[str, object]:
-    """The first addend that is no broadcast vector is fetched during the main loop, instead of before it."""
-    for index, (view, gain) in enumerate(addends):
-        if view.pixel_stride and (view.row_stride or view.height == 1):
-            return _read_by_threads([*addends[:index], *addends[index + 1 :]]) | dict(
-                residual_map=TensorMap.of(view.data, _axes(view), box),
-                residual_gain=gain,
-                residual_is_shared=not view.image_stride,
-            )
-    return {}
+def _hopper_addends(addends: Sequence[Addend], out: View, patch: tuple[int, int] | None) -> dict[str, object]:
+    """A vector joins the bias, a residual comes by TMA in boxes or runs, and the threads read what is left."""
+    vectors = [addend for addend in addends if not (addend[0].pixel_stride or addend[0].row_stride)]
+    residuals = [addend for addend in addends if addend not in vectors]
+    fields = _read_by_threads([*residuals, *vectors[1:]])
+    if vectors:
+        fields |= dict(vector=vectors[0][0], vector_gain=vectors[0][1])
+    if residuals:
+        view = residuals[0][0]
+        fields["residual_map"] = _boxes(view, (32, *patch, 1)) if patch else _runs(view, 32, out)
+    elif vectors[1:]:
+        fields |= dict(addends=[(), vectors[1][0]], gains=(0, vectors[1][1]))
+    return fields
 
 
 def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, column_tiles: int) -> dict[str, object]:
@@ -129,8 +144,15 @@ def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, co
     )
 
 
-def _axes(x: View) -> list[tuple[int, int]]:
-    return [(x.channels, 1), (x.width, x.pixel_stride), (x.height, x.row_stride), (x.batch, x.image_stride)]
+def _boxes(x: View, box: tuple[int, int, int, int], stride: int = 1) -> TensorMap:
+    axes = [(x.channels, 1), (x.width, x.pixel_stride), (x.height, x.row_stride), (x.batch, x.image_stride)]
+    return TensorMap.of(x.data, axes, box, stride)
+
+
+def _runs(x: View, channels: int, out: View, stride: int = 1, padding: tuple[int, int] = (0, 0)) -> TensorMap:
+    left, top = padding
+    last = (out.width - 1) * stride - left - (x.width - 1), (out.height - 1) * stride - top - (x.height - 1)
+    return _boxes(x, (channels, 64, 1, 1), stride)._replace(corners=(-left, -top, *last))
 
 
 @lru_cache(1024, typed=True)

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 from sdcli.kernels.backend import Layer, Method, Precision, Stage
 from sdcli.kernels.cuda.plan.batch import Widened, retiled, run_us
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.choose import Chooser, live_bytes
 from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for
+from sdcli.kernels.cuda.plan.int8 import with_int8
 from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
 from sdcli.kernels.cuda.plan.lower import Lowering, wanted_moments
@@ -52,16 +54,20 @@ class StagePlan:
     @property
     def array_bytes(self) -> int:
         """The caller's inputs and outputs."""
-        return sum(view.data.block.nbytes for view in (*self.inputs.values(), *self.outputs.values()))
+        return sum(4 * prod(view.shape) for view in (*self.inputs.values(), *self.outputs.values()))
 
 
 class FusedGraph:
     """A fused graph, which can be planned for any amount of memory."""
 
-    def __init__(self, card: Card, name: str, graph: Graph, method: Method, precision: Precision) -> None:
+    def __init__(
+        self, card: Card, name: str, graph: Graph, method: Method, precision: Precision, forces_int8: bool = False
+    ) -> None:
         card = card.with_fp32_sums() if precision == "fp32-sums" else card
         self.card, self.name, self._graph = card, name, graph
-        self.nodes = fuse(graph, fusions_for(method))
+        self.nodes = fuse(graph, fusions_for(method, precision))
+        if precision == "int8":
+            self.nodes = with_int8(card, graph, self.nodes, method, forces_int8)
         self.problems = _problems(self.nodes)
         self._chooser = Chooser(card, self.problems, live_bytes(self.nodes), method)
 

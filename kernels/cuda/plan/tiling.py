@@ -12,6 +12,7 @@ from sdcli.kernels.graph import Shape, Tensor
 
 HALOED_CELLS = {64: (8, 8), 128: (16, 8), 256: (16, 16)}
 Form = Literal["gathered", "haloed", "winograd", "upsampling"]  # see product.cuh
+Math = Literal["float_sums", "half_sums", "int8"]
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,13 @@ class Problem:
     normalizes: bool
     gated: bool
     has_residual: bool
+    int8: bool  # then the source's channels count pairs
+    sensitive: bool  # it takes neither fp16 sums nor Winograd
 
     @staticmethod
     def of(node: Product, out: Tensor) -> "Problem":
         is_linear, (batch, height, width, channels) = node.is_linear, out.shape
-        source = Shape(*node.sources[0].shape[:3], node.conv.weight.shape[1])
+        source = Shape(*node.sources[0].shape[:3], node.sources[0].channels if node.int8 else node.conv.weight.shape[1])
         if node.upsamples_2x:
             batch, height, width, _ = source
         if is_linear:
@@ -48,6 +51,8 @@ class Problem:
             node.group_norm is not None,
             node.gated,
             any(addend.shape.pixels > 1 for addend in node.addends),
+            node.int8,
+            node.conv.sensitive,
         )
 
     @cached_property
@@ -103,9 +108,11 @@ class Tile(NamedTuple):
         """Its weights are stored with Winograd's transform applied, which makes them a third larger."""
         return self.is_winograd and self.kernel == "hopper"
 
-    def half_sums(self, card: Card) -> bool:
-        """Winograd adds its inputs in fp16 on any card."""
-        return self.is_winograd or (self.kernel == "portable" and card.gains_by_half_sums)
+    def math(self, card: Card, problem: Problem) -> Math:
+        if problem.int8:
+            return "int8"
+        gains = self.is_winograd or (card.gains_by_half_sums and not problem.sensitive)
+        return "half_sums" if self.kernel == "portable" and gains else "float_sums"
 
     def halo_pixels(self, problem: Problem) -> int:
         if self.is_winograd:
@@ -115,11 +122,11 @@ class Tile(NamedTuple):
 
     def pipeline(self, card: Card, problem: Problem) -> Pipeline:
         """The deepest that lets two blocks share a multiprocessor, if any does. It may fit no block at all."""
-        return _pipeline(self, card, self.halo_pixels(problem) if self.haloed else self.rows)
+        return _pipeline(self, card, self.halo_pixels(problem) if self.haloed else self.rows, self.math(card, problem))
 
 
 @cache
-def _pipeline(tile: Tile, card: Card, pixels: int) -> Pipeline:
+def _pipeline(tile: Tile, card: Card, pixels: int, math: Math) -> Pipeline:
     is_large = tile.is_winograd or tile.rows * tile.columns > 8192
     if card.arch < 80:  # the next stage waits in registers, so it must be small
         width = 16 if tile.is_winograd else 32 if tile.rows == 128 and is_large else 80
@@ -130,7 +137,7 @@ def _pipeline(tile: Tile, card: Card, pixels: int) -> Pipeline:
         shapes = [(tile.columns // 32, 3), (tile.columns // 32, 2)]
     else:
         shapes = [(1, 4), (1, 3)] * (not tile.haloed) + [(1, 2)] + [(2, 3), (2, 2)] * (tile.columns > 64)
-    most = 2 if is_large or (card.arch < 80 and not card.gains_by_half_sums) else 3  # by registers
+    most = 2 if is_large or (card.arch < 80 and math != "half_sums") else 3  # by registers
     found = []
     for parts, slots in shapes:
         weights = slots * tile.columns // parts * (3 if tile.is_winograd else 1)
@@ -148,6 +155,7 @@ class Cells(NamedTuple):
     across: int
     down: int
     patches: int  # of 64 pixels
+    in_runs: bool = False  # the image is taken as one long row
 
     @property
     def patches_each(self) -> int:
@@ -155,10 +163,12 @@ class Cells(NamedTuple):
 
 
 @cache
-def cover(height: int, width: int, haloed_rows: int = 0) -> Cells:
+def cover(height: int, width: int, haloed_rows: int, has_runs: bool) -> Cells:
     shapes = [HALOED_CELLS[haloed_rows]] if haloed_rows else [(w, 64 // w) for w in (64, 16, 8, 4)]
     grids = [(w, h, ceil_div(width, w), ceil_div(height, h)) for w, h in shapes]
-    return min((Cells(*grid, prod(grid) // 64) for grid in grids), key=lambda cells: cells.patches)
+    runs = ceil_div(height * width, 64)
+    covers = [Cells(*grid, prod(grid) // 64) for grid in grids] + [Cells(64, 1, runs, 1, runs, True)] * has_runs
+    return min(covers, key=lambda cells: cells.patches)
 
 
 @dataclass(frozen=True)
@@ -178,7 +188,10 @@ class Choice:
         return replace(problem, window=(1, 3)) if self.tile.form == "winograd" else problem
 
     def cells(self, height: int, width: int) -> Cells:
-        return cover(height, width, self.tile.rows if self.tile.haloed else 0)
+        tile = self.tile
+        return (
+            cover(height, width, tile.rows, False) if tile.haloed else cover(height, width, 0, tile.kernel == "hopper")
+        )
 
     def moment_parts(self, height: int, width: int) -> int:
         """How many partial sums an image gives a group norm: one a patch, or one for a warpgroup's two in a cell."""

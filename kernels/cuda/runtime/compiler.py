@@ -25,19 +25,21 @@ def wgmma_header() -> str:
     lines = ["#pragma once"]
     for count in range(4, 129, 4):
         sums = ", ".join(f"%{i}" for i in range(count))
-        outputs = ", ".join(f'"+f"(d[{i}])' for i in range(count))
         b, flag, *a = (f"%{count + i}" for i in range(6))
+        in_shared = "u64 a", a[0], '"l"(a)'
         in_registers = "const u32 (&a)[4]", "{" + ", ".join(a) + "}", ", ".join(f'"r"(a[{i}])' for i in range(4))
-        for name, parameter, operand, inputs, transposes in (
-            ("wgmma", "u64 a", a[0], '"l"(a)', "0, 0"),
-            ("wgmma", *in_registers, "0"),
-            ("wgmma_transposed", *in_registers, "1"),
+        halves, integers = ("float", "f", "k16.f32.f16.f16"), ("int", "r", "k32.s32.s8.s8")
+        for name, (total, constraint, types), (parameter, operand, inputs), options in (
+            ("wgmma", halves, in_shared, ", 1, 1, 0, 0"),
+            ("wgmma", halves, in_registers, ", 1, 1, 0"),
+            ("wgmma_transposed", halves, in_registers, ", 1, 1, 1"),
+            *[("wgmma", integers, in_shared, "")] * (count % 16 == 0),
         ):
+            outputs = ", ".join(f'"+{constraint}"(d[{i}])' for i in range(count))
             lines.append(
-                f"DEVICE void {name}(float (&d)[{count}], {parameter}, u64 b, int accumulate) {{ asm volatile("
-                f'"{{ .reg .pred p; setp.ne.b32 p, {flag}, 0; wgmma.mma_async.sync.aligned.m64n{2 * count}k16'
-                f'.f32.f16.f16 {{{sums}}}, {operand}, {b}, p, 1, 1, {transposes}; }}"'
-                f' : {outputs} : "l"(b), "r"(accumulate), {inputs}); }}'
+                f"DEVICE void {name}({total} (&d)[{count}], {parameter}, u64 b, int accumulate) {{ asm volatile("
+                f'"{{ .reg .pred p; setp.ne.b32 p, {flag}, 0; wgmma.mma_async.sync.aligned.m64n{2 * count}{types}'
+                f' {{{sums}}}, {operand}, {b}, p{options}; }}" : {outputs} : "l"(b), "r"(accumulate), {inputs}); }}'
             )
     return "\n".join(lines)
 

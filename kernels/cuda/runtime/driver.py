@@ -155,18 +155,20 @@ class Driver:
 
 @lru_cache(1024)  # a network's blocks take turns in the same few buffers
 def _encoded_map(version: int, address: int, *dimensions: tuple[int, ...]) -> bytes:
-    sizes, strides, box, steps = dimensions
+    sizes, strides, box, steps, corners = dimensions
+    swizzles = cu.CUtensorMapSwizzle
+    encode = cu.cuTensorMapEncodeIm2col if corners else cu.cuTensorMapEncodeTiled
     encoded = checked(
-        cu.cuTensorMapEncodeTiled(
+        encode(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             4,
             address,
             [*map(cu.cuuint64_t, sizes)],
             [*map(cu.cuuint64_t, strides)],
-            [*map(cu.cuuint32_t, box)],
+            *([[*corners[:2]], [*corners[2:]], *box[:2]] if corners else [[*map(cu.cuuint32_t, box)]]),
             [*map(cu.cuuint32_t, steps)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_128B if box[0] == 64 else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

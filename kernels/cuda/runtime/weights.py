@@ -7,7 +7,7 @@ from math import prod
 
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, ceil_div
-from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, Matrix, Part, WeightLayout
+from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, COMPOSE, ROUND_WEIGHTS, Matrix, Part, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
 from sdcli.kernels.cuda.runtime.ring import Ring, RingMemory
 from sdcli.kernels.cuda.runtime.structs import encode
@@ -20,9 +20,14 @@ GROUP, GROUPS_IN_BLOCK = 32, 128  # as in quantize.cu
 
 
 def packing_kernels(layouts: Iterable[WeightLayout]) -> set[Kernel]:
+    layouts = list(layouts)
     parts = _parts(layouts)
+    finishing = {
+        ROUND_WEIGHTS if x.int8 else COMPOSE for x in layouts if isinstance(x, Matrix) and (x.int8 or x.composed)
+    }
     gains = {part.gains_kernel for part in parts if part.table.rescalings()}
-    return {COLUMN_SUMS, *gains, *(part.kernel for part in parts), *map(_quantize_kernel, _converted_on_card(parts))}
+    converting = map(_quantize_kernel, _converted_on_card(parts))
+    return {COLUMN_SUMS, *finishing, *gains, *(part.kernel for part in parts), *converting}
 
 
 def _parts(layouts: Iterable[WeightLayout]) -> list[Part]:

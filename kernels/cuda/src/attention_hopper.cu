@@ -5,13 +5,26 @@
 // as the products, so both must run at once: a warpgroup starts the next tile's scores and the last tile's output
 // together, and does its softmax while the next warpgroup in turn has the tensor cores.
 //
+// A head of 40 leaves 8 channels of its last slice spare. Two more warps write kUnits there, in keys and values, and
+// the queries hold the level there. That saves two of each score's four instructions.
+//
 // With two slabs, two warpgroups share 64 queries, and the keys must be the values too: one ring holds both.
 #include "softmax.cuh"
 #include "hopper.cuh"
 
-template <int Head, int Slabs, int Keys, int Warpgroups, bool Extra>
+struct FoldedQueries {
+  u32 slices[3][4];
+
+  DEVICE void hold(const float (&level)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) slices[2][2 + row] = threadIdx.x % 4 ? 0 : to_halves(-level[row]);
+  }
+};
+
+template <int Head, int Slabs, int Keys, int Warpgroups, bool Extra, bool Folded>
 struct Block {
   static constexpr bool kTied = Slabs > 1;
+  static_assert(!Folded || (Head == 40 && Keys % 32 == 0 && !Extra));
   static constexpr int kWidth = Head / Slabs, kRows = 64 * Warpgroups / Slabs, kBoxes = (Head + 63) / 64;
   static constexpr int kQueryBox = kRows * kRowBytes, kKeyBox = Keys * kRowBytes, kTileBytes = kBoxes * kKeyBox;
   static constexpr int kPartBytes = kTied ? Slabs * 64 * Keys * 4 : 0;  // twice over, so that one barrier serves a tile
@@ -32,10 +45,11 @@ struct Block {
 
   template <int Slots, int Bytes>
   DEVICE void load(Ring<Slots, Bytes>& ring, int box_bytes, const TensorMap& map, const View& view,
-                   const Queries& queries, int token) {
+                   const Queries& queries, int token, int image_bits = 0) {
     const u32 slot = ring.take(ring.kEmpty), barrier = ring.expect(Bytes);
     for (int offset = 0, channel = 0; offset < Bytes; offset += box_bytes, channel += 64)
-      load_box(slot + offset, &map, channel, queries.head, token, view.image_stride ? queries.n : 0, barrier);
+      load_box(slot + offset, &map, channel, queries.head, token, view.image_stride ? queries.n >> image_bits : 0,
+               barrier);
   }
 
   DEVICE void feed() {
@@ -43,8 +57,9 @@ struct Block {
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
       const Queries queries = queries_at<kRows>(a, item);
-      load(q, kQueryBox, a.maps[0], a.q, queries, queries.first);
+      load(q, kQueryBox, a.maps[0], a.q, queries, queries.first, a.halves);
       load(k, kKeyBox, a.maps[1], a.k, queries, 0);
+#pragma unroll 1
       for (int first = 0; first < queries.keys; first += Keys) {  // keys are needed a tile ahead of values
         if (first + Keys < queries.keys) load(k, kKeyBox, a.maps[1], a.k, queries, first + Keys);
         if (!kTied) load(v, kKeyBox, a.maps[2], a.v, queries, first);
@@ -54,6 +69,45 @@ struct Block {
         load(v, kKeyBox, a.maps[2], a.v, queries, first_extra_key(a));
       }
     }
+  }
+
+  DEVICE void write_units(KeyRing& ring) {
+    await_previous_kernel();
+#pragma unroll 1
+    for (int item = blockIdx.x; item < a.items; item += gridDim.x)
+#pragma unroll 1
+      for (int left = queries_at<kRows>(a, item).keys; left > 0; left -= Keys) {
+        const u32 slot = ring.take(ring.kLoaded);
+#pragma unroll
+        for (int key = 0; key < Keys; key += 32)
+          shared_at<u32>(swizzled(slot, key + threadIdx.x % 32, Head / 8)) = kUnits;
+        ring.mark_prepared();
+      }
+  }
+
+  static DEVICE u32 take_tile(KeyRing& ring) { return ring.take(Folded ? ring.kPrepared : ring.kLoaded); }
+
+  // As the left operand: where they lie or, if folded, in registers.
+  DEVICE auto take_queries(int warpgroup) {
+    const u32 tile = q.take(q.kLoaded) + 64 * warpgroup * kRowBytes;
+    if constexpr (Folded) {
+      FoldedQueries own;
+#pragma unroll
+      for (int slice = 0; slice < 3; ++slice)
+        load_matrices(own.slices[slice],
+                      swizzled(tile, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16, 2 * slice + threadIdx.x % 32 / 16));
+      return own;
+    } else {
+      return descriptor(tile);
+    }
+  }
+
+  DEVICE void start_scores(float (&scores)[Keys / 2], const FoldedQueries& queries, u32 key_slot) {
+    const u64 keys = descriptor(key_slot);
+    begin_wgmmas();
+#pragma unroll
+    for (int i = 0; i < 3; ++i) wgmma(scores, queries.slices[i], keys + 2 * i, i > 0);
+    commit_wgmmas();
   }
 
   template <int Count>
@@ -66,8 +120,8 @@ struct Block {
     commit_wgmmas();
   }
 
-  template <int Slices>
-  DEVICE void start_output(float (&out)[kWidth / 2], const u32 (&weights)[Slices][4], u32 value_slot) {
+  template <int Count, int Slices>
+  DEVICE void start_output(float (&out)[Count], const u32 (&weights)[Slices][4], u32 value_slot) {
     const u64 values = descriptor(value_slot, 8 * kRowBytes, kKeyBox);
     begin_wgmmas();
 #pragma unroll
@@ -82,8 +136,8 @@ struct Block {
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
       const Queries queries = queries_at<kRows>(a, item);
       const int first_query = queries.first + 64 * warpgroup + threadIdx.x / 32 % 4 * 16;
-      const u64 own_queries = descriptor(q.take(q.kLoaded) + 64 * warpgroup * kRowBytes);
-      Softmax<Keys, kWidth> softmax;
+      auto own_queries = take_queries(warpgroup);
+      Softmax<Keys, kWidth, false, Folded> softmax;
       u32 weights[Keys / 16][4];
 
       const auto weigh = [&](int first_key, bool is_first) {
@@ -103,26 +157,32 @@ struct Block {
         v.release();
       };
 
-      start_scores(softmax.scores, own_queries, k.take(k.kLoaded));
+      start_scores(softmax.scores, own_queries, take_tile(k));
       await_wgmmas<0>();
       weigh(0, true);
+      if constexpr (Folded) own_queries.hold(softmax.level);
       keep_weights();
 #pragma unroll 1
       for (int first = Keys; first < queries.keys; first += Keys) {
-        const u32 keys = k.take(k.kLoaded);
+        const u32 keys = take_tile(k);
         sync_threads(my_turn, 256);
         start_scores(softmax.scores, own_queries, keys);
-        start_output(softmax.out, weights, v.take(v.kLoaded));
+        start_output(softmax.out, weights, take_tile(v));
         signal_threads(next_turn, 256);
         await_wgmmas<1>();
         weigh(first, false);
         await_output();
         softmax.rescale();
+        if constexpr (Folded)
+          if (softmax.level_rose) own_queries.hold(softmax.level);
         keep_weights();
       }
       float extra_scores[kExtraKeys / 2];  // apart from the others, or ptxas serialises the wgmmas
-      Extra ? start_scores(extra_scores, own_queries, k.take(k.kLoaded)) : q.release();
-      start_output(softmax.out, weights, v.take(v.kLoaded));
+      if constexpr (Extra)
+        start_scores(extra_scores, own_queries, take_tile(k));
+      else
+        q.release();
+      start_output(softmax.out, weights, take_tile(v));
       await_output();
       if constexpr (Extra) {
         pin(extra_scores);
@@ -132,7 +192,7 @@ struct Block {
         u32 extra_weights[1][4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) extra_weights[0][i] = pack_halves(extra_scores[2 * i], extra_scores[2 * i + 1]);
-        start_output(softmax.out, extra_weights, v.take(v.kLoaded));
+        start_output(softmax.out, extra_weights, take_tile(v));
         await_output();
       }
       softmax.store(a, queries.n, first_query, queries.head * Head);
@@ -192,19 +252,23 @@ template <int Head,        // channels of a head
           int Slabs,       // 1 or 2
           int Keys,        // in a tile
           int Warpgroups,  // that multiply
-          bool Extra>      // there are extra keys, which take a last, short tile
+          bool Extra,      // there are extra keys, which take a last, short tile
+          bool Folded>     // the scale is 1, and the products do more of the softmax
 __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(const __grid_constant__ Attention a) {
-  Block<Head, Slabs, Keys, Warpgroups, Extra> block(a, warp_uniform(shared_base()));
+  Block<Head, Slabs, Keys, Warpgroups, Extra, Folded> block(a, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.q.init(4 * Warpgroups);
-  if (threadIdx.x == 32) block.k.init(4 * Warpgroups);
-  if (threadIdx.x == 64) block.v.init(4 * Warpgroups);
+  if (threadIdx.x == 32) block.k.init(4 * Warpgroups, 32);
+  if (threadIdx.x == 64) block.v.init(4 * Warpgroups, 32);
   publish_shared();
   __syncthreads();
 
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     shrink_registers<Warpgroups == 2 ? 40 : 24>();
-    if (warp_uniform(threadIdx.x / 32) == 0 && elected()) block.feed();
+    const int warp = warp_uniform(threadIdx.x / 32);
+    if (warp == 0 && elected()) block.feed();
+    if (Folded && warp == 1) block.write_units(block.k);
+    if (Folded && warp == 2) block.write_units(block.v);
   } else {
     grow_registers<Warpgroups == 2 ? 232 : Warpgroups == 3 ? 160 : 112>();
     if constexpr (Slabs > 1)

@@ -49,6 +49,9 @@ DEVICE Division divide(int n, const Divisor& d) {
 constexpr int kRowBytes = 128;
 DEVICE u32 swizzled(u32 tile, u32 row, u32 vector) { return tile + row * kRowBytes + (vector ^ row % 8) * 16; }
 
+// An output channel's column among packed weights. It swaps two pairs of bits, and so undoes itself.
+DEVICE int shuffled(int column) { return (column & ~30) | (column >> 2 & 6) | (column << 2 & 24); }
+
 // Eight halves: the unit in which activations move.
 DEVICE uint4 load8(const half* from) { return *reinterpret_cast<const uint4*>(from); }
 DEVICE uint4 load8_if(bool wanted, const half* from) { return wanted ? load8(from) : uint4{0, 0, 0, 0}; }

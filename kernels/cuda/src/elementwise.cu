@@ -4,10 +4,10 @@
 constexpr int kThreads = 256;
 constexpr int kRows = 4;  // for each thread of the vector kernels: loads in flight, and index arithmetic shared
 
-// out = activation(affine(x) + gain others), or x * activation(other) if gated. x is one or two tensors side by side,
+// out = activation(affine(x) + gain other), or x * activation(other) if gated. x is one or two tensors side by side,
 // read at [n % batch, (y - border) / zoom % height, (x - border) / zoom % width].
 struct Pointwise {
-  View sources[2], others[2], out;
+  View sources[2], other, out;
   const float* affine;  // [image][channel][2]
   int affine_channels;
   float gain;
@@ -45,10 +45,8 @@ __global__ void __launch_bounds__(kThreads) pointwise(const __grid_constant__ Po
     if (a.affine)
 #pragma unroll
       for (int i = 0; i < 8; ++i) v[i] = fmaf(v[i], affine[2 * i], affine[2 * i + 1]);
-#pragma unroll
-    for (const View& view : a.others) {
-      if (!view.data) break;
-      widen(other, load8(at(view, n, first_row + row, x) + channel));
+    if (a.other.data) {
+      widen(other, load8(at(a.other, n, first_row + row, x) + channel));
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         v[i] = a.gated ? v[i] * activate(other[i], a.activation) : fmaf(other[i], a.gain, v[i]);
@@ -101,6 +99,7 @@ DEVICE void assign(half& to, float v) { to = half(pack_halves(v, 0)); }
 struct Convert {
   View x, out;
   Divisor channels;
+  int terms, onward;  // up to 3 elements of x, this far apart, are added up
 };
 
 template <typename From, typename To>
@@ -110,7 +109,11 @@ __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Conv
   if (x >= a.out.width) return;
   const From* from = reinterpret_cast<const From*>(a.x.data) + offset_of(a.x, blockIdx.z, blockIdx.y, x);
   To* to = reinterpret_cast<To*>(a.out.data) + offset_of(a.out, blockIdx.z, blockIdx.y, x);
-  assign(to[channel], channel < a.x.channels ? as_float(from[channel]) : 0.f);
+  float sum = channel < a.x.channels ? as_float(from[channel]) : 0.f;
+#pragma unroll
+  for (int i = 1; i < 3; ++i)
+    if (i < a.terms && channel < a.x.channels) sum += as_float(from[channel + i * a.onward]);
+  assign(to[channel], sum);
 }
 
 // Pixel shuffle, or its inverse: large[y zoom + dy, x zoom + dx, c] = small[y, x, (c zoom + dy) zoom + dx].

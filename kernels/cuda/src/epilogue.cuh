@@ -1,281 +1,202 @@
-// The sums of 128 threads, with all that happens to them before and after the main loop of any matrix kernel:
+// The sums of 128 threads, and their way from the main loop of any matrix kernel to output.cuh:
 //
-//   out = activation(layer_norm(x) W + bias + gains addends), rounded to fp16 once, and its moments for the next norm.
+//   value = layer_norm(x) W + bias + gains addends,  or from integer sums,  scales (x W) + bias + gains addends.
 //
-// Warp w holds rows 16w to 16w + 15 of each patch, as both mma and wgmma leave them. Weights are packed in an order
-// that gives a thread 8 neighbouring channels out of every 32, so it stores 16 bytes straight from its registers.
-// Addends are the sums' starting value, read while the first operands are on their way; the other terms wait in shared
-// memory. So nothing after the main loop waits for a load, except for a PReLU's slopes.
+// It is a loop over groups of 32 columns. Most launches run it once, and fetching an instruction for the first time
+// costs several times as much as running it, so unrolling would be slower.
 #pragma once
-#include "product.cuh"
-#include "reduce.cuh"
+#include "output.cuh"
 
-// The channels that exist at a pixel: none outside the output.
-DEVICE int room_of(const Product& p, const Pixel& pixel) {
-  return (pixel.n < p.out.batch) & contains(p.out, pixel.y, pixel.x) ? p.out.channels : 0;
-}
-
-DEVICE float2* moments_of(const Moments& m, const Product& p, const Pixel& pixel) {
-  return m.data + pixel.n * m.image_stride + i64(pixel.y * p.out.width + pixel.x) * m.parts;
-}
-
+// What a tile's values need besides their sums. It waits in shared memory.
+//
 // layer_norm(x) . w + bias = (x . w) / deviation - sum(w) mean / deviation + bias
-template <int Rows, int Columns>
+template <int Rows, int Columns, bool OneCell, Math M,
+          int Biases = 1>  // one for each patch, where `vector` may differ between them
 struct alignas(128) Terms {
-  float bias[Columns], weight_sum[Columns];
-  float2 of_row[Rows];  // the factors of x . w and of sum(w)
+  float bias[Biases][Columns];
+  float of_column[Columns];  // sum(w), or the scale of integer sums
+  float2 of_row[Rows];       // the factors of x . w and of sum(w). A cell has none, and needs no room for them
 
   // Every split scales its sums, and the first adds the rest.
   template <int Threads>
   DEVICE void gather(const Product& p, const Work& work) {
-    for (int i = threadIdx.x % Threads * 4; i < Columns; i += Threads * 4) {
-      const auto copy = [&](float* to, const float* from, bool wanted) {
-        *reinterpret_cast<float4*>(to + i) =
-            wanted ? *reinterpret_cast<const float4*>(from + work.column + i) : float4{};
-      };
-      copy(bias, p.bias, work.split == 0);
-      copy(weight_sum, p.weight_sums, work.split == 0 && p.input_rows.data);
-    }
-    if (!p.input_rows.data) return;
+    constexpr int kVectors = Columns / 4;
 #pragma unroll 1
-    for (int row = threadIdx.x % Threads; row < Rows; row += Threads) {
-      const Pixel pixel = pixel_at(p, work.patch + row / 64, row % 64);
-      const float2* parts = moments_of(p.input_rows, p, pixel);
-      float sum = 0, squares = 0;
+    for (int i = threadIdx.x % Threads; i < Biases * kVectors; i += Threads) {
+      const int patch = i / kVectors, own = i % kVectors * 4, column = work.column + own;
+      const int n = min(pixel_at(p, work.patch + patch).n, p.out.batch - 1);
+      const bool adds = work.split == 0;
+      float b[4] = {}, c[4] = {}, extra[4] = {};
+      if (adds) load_floats(b, p.bias + column);
+      if (M == Math::int8 || (adds && p.input_rows.data)) load_floats(c, p.of_columns + column);
+      if (adds && p.vector.data && column < p.out.channels) {
+        const uint2 pairs = *reinterpret_cast<const uint2*>(at(p.vector, n, 0, 0) + column);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) extra[j] = half_to_float(u16((j < 2 ? pairs.x : pairs.y) >> 16 * (j % 2)));
+      }
+      const float scale = M == Math::int8 && OneCell ? input_scale(p, {n}) : 1;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        bias[patch][own + j] = fmaf(extra[j], p.vector_gain, b[j]);
+        if (patch == 0) of_column[own + j] = c[j] * scale;
+      }
+    }
+    if constexpr (!OneCell)
 #pragma unroll 1
-      for (int left = room_of(p, pixel) ? p.input_rows.parts : 0; left > 0; left -= 5, parts += 5)
-#pragma unroll
-        for (int i = 0; i < 5; ++i) {
-          const float2 m = i < left ? parts[i] : float2{0, 0};
-          sum += m.x, squares += m.y;
-        }
-      const float share = __fdividef(1.f, p.sources[0].channels), mean = sum * share;
-      const float inverse = rsqrtf(fmaxf(squares * share - mean * mean, 0.f) + p.eps);
-      of_row[row] = {inverse, -mean * inverse};
-    }
-  }
-};
-
-template <int Patches, int Columns, bool OneCell = false>  // all patches are in one cell, so in one image
-struct Sums {
-  static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
-  static constexpr int kScratchBytes = 4 * Patches * Columns * sizeof(float);
-
-  float of_patch[Patches][Columns / 2];
-
-  DEVICE void begin(const Product& p, const Work& work) {
-    each([](float& sum) { sum = 0; });
-#pragma unroll 1
-    for (int which = 0; which < 2 && work.split == 0 && p.addends[which].data; ++which) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const Pixel pixel = pixel_of(p, work, row);
-        const half* from = at(p.addends[which], pixel.n, pixel.y, pixel.x) + first_channel(work);
-        const int room = room_of(p, pixel) - first_channel(work);
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          float v[8];
-          widen(v, load8_if(32 * group < room, from + 32 * group));
-#pragma unroll
-          for (int i = 0; i < 8; ++i) sum_at(row, group, i) = fmaf(v[i], p.gains[which], sum_at(row, group, i));
-        }
-      }
-    }
-  }
-
-  // Adds channels 64 chunk to 64 chunk + 63 of one patch, from a tile in shared memory.
-  DEVICE void add_tile(u32 tile, int patch, int chunk, float gain) {
-#pragma unroll
-    for (int row = 2 * patch; row < 2 * patch + 2; ++row)
-#pragma unroll
-      for (int group = 2 * chunk; group < 2 * chunk + 2 && group < kGroups; ++group) {
-        float v[8];
-        widen(v, shared_at<uint4>(swizzled(tile, in_patch(row), group % 2 * 4 + threadIdx.x % 4)));
-#pragma unroll
-        for (int i = 0; i < 8; ++i) sum_at(row, group, i) = fmaf(v[i], gain, sum_at(row, group, i));
-      }
-  }
-
-  // `first_row` is where these patches start among the rows of the terms.
-  template <int Rows>
-  DEVICE void add(const Product& p, const Terms<Rows, Columns>& terms, int first_row) {
-    const int channel = threadIdx.x % 4 * 8;
-    if (p.input_rows.data) {
-      float2 factors[kRows];
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) factors[row] = terms.of_row[first_row + row / 2 * 64 + in_patch(row)];
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float bias[8], weight_sum[8];
-        load_floats(bias, terms.bias + channel + 32 * group);
-        load_floats(weight_sum, terms.weight_sum + channel + 32 * group);
-#pragma unroll
-        for (int i = 0; i < 8 * kRows; ++i) {
-          float& sum = sum_at(i / 8, group, i % 8);
-          sum = fmaf(sum, factors[i / 8].x, fmaf(weight_sum[i % 8], factors[i / 8].y, bias[i % 8]));
-        }
-      }
-    } else {
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float bias[8];
-        load_floats(bias, terms.bias + channel + 32 * group);
-#pragma unroll
-        for (int i = 0; i < 8 * kRows; ++i) sum_at(i / 8, group, i % 8) += bias[i % 8];
-      }
-    }
-  }
-
-  // `scratch` is shared memory, and `barrier` a barrier, of these 128 threads alone.
-  DEVICE void end(const Product& p, const Work& work, u32 scratch, int barrier) {
-    if (p.splits == 1) return finish(p, work, scratch, barrier);
-#pragma unroll
-    for (int patch = 0; patch < Patches; ++patch) {
-      float4* to = partials_at(p, work, work.split, patch);
-      const float* d = of_patch[patch];
-#pragma unroll
-      for (int j = 0; j < Columns / 8; ++j)
-        if (work.patch + patch < p.patches && work.column + 8 * j < p.columns)
-          to[128 * j] = {d[4 * j], d[4 * j + 1], d[4 * j + 2], d[4 * j + 3]};
-    }
-  }
-
-  static DEVICE float4* partials_at(const Product& p, const Work& work, int split, int patch) {
-    const i64 index = ((split << p.phase_bits) + work.phase) * p.patches + work.patch + patch;
-    return p.partials + (index * p.columns + work.column) * 16 + threadIdx.x % 128;
-  }
-
-  DEVICE void finish(const Product& p, const Work& work, u32 scratch, int barrier) {
-    if (p.gated) return store<true>(p, work);
-    if (p.activation.q0 != 0) each([&](float& sum) { sum = activate(sum, p.activation); });
-    if (is_set(p.leak)) rectify_all(p, work);
-    store<false>(p, work);
-    if (p.output_rows.data) emit_row_moments(p, work);
-    if (p.output_channels.data) emit_channel_moments(p, work, scratch, barrier);
+      for (int row = threadIdx.x % Threads; row < Rows; row += Threads)
+        of_row[row] = M == Math::int8 || p.input_rows.data ? factors(p, pixel_at(p, work.patch + row / 64, row % 64))
+                                                           : float2{1, 0};
   }
 
  private:
-  DEVICE float& sum_at(int row, int group, int i) {
-    return of_patch[row / 2][16 * group + 4 * (i / 2) + 2 * (row % 2) + i % 2];
+  static DEVICE float input_scale(const Product& p, const Pixel& pixel) {
+    return reinterpret_cast<const float*>(p.input_scales.data)[offset_of(p.input_scales, pixel.n, 0, pixel.x)];
   }
 
+  static DEVICE float2 factors(const Product& p, const Pixel& pixel) {
+    constexpr int kInFlight = 8;
+    if (!is_inside(p, pixel)) return {0, 0};
+    if (M == Math::int8) return {input_scale(p, pixel), 0};
+    const float2* parts = moments_of(p.input_rows, p, pixel);
+    float sum = 0, squares = 0;
+#pragma unroll 1
+    for (int left = p.input_rows.parts; left > 0; left -= kInFlight, parts += kInFlight)
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float2 m = i < left ? parts[i] : float2{0, 0};
+        sum += m.x, squares += m.y;
+      }
+    const float share = __fdividef(1.f, p.sources[0].channels), mean = sum * share;
+    const float inverse = rsqrtf(fmaxf(squares * share - mean * mean, 0.f) + p.eps);
+    return {inverse, -mean * inverse};
+  }
+};
+
+DEVICE void add_halves(float (&v)[8], uint4 halves, float gain) {
+  float x[8];
+  widen(x, halves);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) v[i] = fmaf(x[i], gain, v[i]);
+}
+
+template <int Count>
+DEVICE uint4 load_addend(const Product& p, int which, const Places<Count>& rows, int row, int channel) {
+  return load8_if(rows.exists(row) & (channel < p.out.channels), rows.in(p.addends[which], row, channel));
+}
+
+template <int Patches, int Columns, bool OneCell, Math M>
+struct Sums {
+  static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
+  using TileOutput = Output<Patches, Columns, OneCell>;
+  using Values = typename TileOutput::Values;
+
+  Total<M> of_patch[Patches][Columns / 2];
+
+  // `first_patch` is where these patches start among those of the terms. `add_residual(values, own)` is the kernel's
+  // way to the first addend, at this thread's column of the tile.
+  template <typename F, int Rows, int Biases, typename Add>
+  DEVICE void finish(F features, TileOutput& output, const Terms<Rows, Columns, OneCell, M, Biases>& terms,
+                     int first_patch, Add add_residual) const {
+    const Product& p = output.p;
+    const bool scales_columns = M == Math::int8 || (!OneCell && features.has(kLayerNorm));
+    float2 factors[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+      factors[row] =
+          !OneCell && scales_columns ? terms.of_row[(first_patch + row / 2) * 64 + in_patch(row)] : float2{1, 0};
+
+    float bias[Patches][8];
+    const auto read_bias = [&](int own) {
+#pragma unroll
+      for (int patch = 0; patch < Patches; ++patch)
+        load_floats(bias[patch], terms.bias[Biases > 1 ? first_patch + patch : 0] + own);
+    };
+
+    Values v;
+    int own = shuffle_xor(threadIdx.x % 4 * 8, 4);  // unchanged, but the compiler cannot work it out again each time
+    if (M != Math::int8) read_bias(own);
+    take<0>(v, 0, factors, bias);
+#pragma unroll 1
+    for (int group = 0;;) {
+      if (scales_columns) {
+        float of_column[8];
+        load_floats(of_column, terms.of_column + own);
+        if (M == Math::int8) read_bias(own);
+        each(v, [&](float& x, int row, int i) {
+          x = M == Math::int8 ? fmaf(x, of_column[i], bias[row / 2][i]) : fmaf(of_column[i], factors[row].y, x);
+        });
+      }
+      // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
+      if constexpr (M == Math::half_sums) each(v, [](float& x, int, int) { x = fmaf(x, 0.f, x); });
+      if (features.has(kResidual)) add_residual(v, own);
+      if (features.has(kRare)) add_second_addend(v, p, output.work, own);
+      features.has(kPartials) ? store_partials(v, p, output.work, group) : output.put(v, own, features);
+
+      if (++group == kGroups) break;
+      own += 32;
+      if (M != Math::int8) read_bias(own);
+      take<(kGroups > 1)>(v, group, factors, bias);
+    }
+    output.close(features);
+  }
+
+  // The same, for a kernel whose threads read the first addend, a group ahead.
+  template <typename TileTerms>
+  DEVICE void finish(const Product& p, const Work& work, const TileTerms& terms, u32 scratch) const {
+    const Features<0, kAnyFeature> features = {features_of(p) & ~(work.split ? kResidual : 0)};
+    Places<kRows> rows;
+    uint4 held[kRows];
+    const auto fetch = [&](int own) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) held[row] = load_addend(p, 0, rows, row, work.column + own);
+    };
+    if (features.has(kResidual)) rows.find(p, work, p.addends[0]), fetch(threadIdx.x % 4 * 8);
+    TileOutput output(p, work, scratch, 0);
+    finish(features, output, terms, 0, [&](Values& v, int own) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) add_halves(v[row], held[row], p.gains[0]);
+      if (own + 32 < Columns) fetch(own + 32);
+    });
+  }
+
+ private:
   template <typename Visit>
-  DEVICE void each(Visit visit) {
+  static DEVICE void each(Values& v, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < Patches * Columns / 2; ++i) visit(of_patch[i / (Columns / 2)][i % (Columns / 2)]);
+    for (int j = 0; j < 8 * kRows; ++j) visit(v[j / 8][j % 8], j / 8, j % 8);
   }
 
-  static DEVICE int first_channel(const Work& work) { return work.column + threadIdx.x % 4 * 8; }
-
-  static DEVICE int in_patch(int row) { return threadIdx.x / 32 % 4 * 16 + row % 2 * 8 + threadIdx.x % 32 / 4; }
-
-  static DEVICE Pixel pixel_of(const Product& p, const Work& work, int row) {
-    return pixel_at(p, work.patch + row / 2, in_patch(row));
+  // Registers cannot be indexed, so this alone is written out for each group from `First` on.
+  template <int First>
+  DEVICE void take(Values& v, int group, const float2 (&factors)[kRows], const float (&bias)[Patches][8]) const {
+    if constexpr (First + 1 < kGroups)
+      if (group != First) return take<First + 1>(v, group, factors, bias);
+    each(v, [&](float& x, int row, int i) {
+      const float sum = to_float(of_patch[row / 2][16 * First + 4 * (i / 2) + 2 * (row % 2) + i % 2]);
+      x = M == Math::int8 ? sum * factors[row].x : fmaf(sum, factors[row].x, bias[row / 2][i]);
+    });
+    keep_branch<First>();
   }
 
-  DEVICE void rectify_all(const Product& p, const Work& work) {
+  static DEVICE void add_second_addend(Values& v, const Product& p, const Work& work, int own) {
+    if (!p.addends[1].data || work.split > 0) return;
+    Places<kRows> rows;
+    rows.find(p, work, p.addends[1]);
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      float leaks[8];
-      load_leaks(leaks, p.leak, first_channel(work) + 32 * group);
+    for (int row = 0; row < kRows; ++row)
+      add_halves(v[row], load_addend(p, 1, rows, row, work.column + own), p.gains[1]);
+  }
+
+  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int group) {
 #pragma unroll
-      for (int i = 0; i < 8 * kRows; ++i) {
-        float& sum = sum_at(i / 8, group, i % 8);
-        sum = rectify(sum, leaks[i % 8]);
+    for (int patch = 0; patch < Patches; ++patch)
+      if (work.patch + patch < p.patches && work.column + 32 * group < p.columns) {
+        float4* to = partials_at(p, work, work.split, patch) + 512 * group;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float* x = v[2 * patch + j / 2] + j % 2 * 4;
+          to[128 * j] = {x[0], x[1], x[2], x[3]};
+        }
       }
-    }
-  }
-
-  template <bool Gated>
-  DEVICE void store(const Product& p, const Work& work) {
-    constexpr int kWidth = Gated ? 16 : 32;  // channels out of a group
-    const int channel = first_channel(work) >> Gated;
-    const int phase_offset = (work.phase >> 1) * (p.out.row_stride / 2) + (work.phase & 1) * (p.out.pixel_stride / 2);
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const Pixel pixel = pixel_of(p, work, row);
-      half* to = at(p.out, pixel.n, pixel.y, pixel.x) + phase_offset + channel;
-      const int room = room_of(p, pixel) - channel;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float v[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          v[i] = sum_at(row, group, i) * (Gated && i < 4 ? activate(sum_at(row, group, i % 4 + 4), p.activation) : 1.f);
-        const uint4 packed = narrow(v);
-        if constexpr (Gated)
-          store_if(kWidth * group < room, to + kWidth * group, uint2{packed.x, packed.y});
-        else
-          store_if(kWidth * group < room, to + kWidth * group, packed);
-      }
-    }
-  }
-
-  DEVICE void emit_row_moments(const Product& p, const Work& work) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      float sum = 0, squares = 0;
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group)
-        if (work.column + 32 * group < p.columns)
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            const float v = sum_at(row, group, i);
-            sum += v, squares = fmaf(v, v, squares);
-          }
-      const float2 moments = {reduce<4, Sum>(sum), reduce<4, Sum>(squares)};
-      const Pixel pixel = pixel_of(p, work, row);
-      if (threadIdx.x % 4 == 0 && room_of(p, pixel))
-        moments_of(p.output_rows, p, pixel)[work.column / Columns] = moments;
-    }
-  }
-
-  // Sums v over the 8 lanes that hold the same channels; lane 4g + t gets the total of v[g]. Each round trades away
-  // half of what is left, so this takes 7 shuffles instead of 24.
-  static DEVICE float sum_and_scatter(float (&v)[8]) {
-#pragma unroll
-    for (int left = 4; left > 0; left /= 2) {
-      const bool upper = threadIdx.x & 4 * left;
-#pragma unroll
-      for (int i = 0; i < left; ++i)
-        v[i] = (upper ? v[i + left] : v[i]) + shuffle_xor(upper ? v[i] : v[i + left], 4 * left);
-    }
-    return v[0];
-  }
-
-  // A part covers two channels of one patch, or of all if they share a cell: few enough values for plain fp32 sums to
-  // survive a large mean.
-  DEVICE void emit_channel_moments(const Product& p, const Work& work, u32 scratch, int barrier) {
-    constexpr int kJoined = OneCell ? Patches : 1, kParts = Patches / kJoined;
-    auto& of_warp = shared_at<float[4][kParts * Columns]>(scratch);
-    const int thread = threadIdx.x % 128, lane = thread % 32;
-    bool inside[kRows];
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) inside[row] = room_of(p, pixel_of(p, work, row)) > 0;
-    sync_threads(barrier, 128);  // the last tile's sums may still be in use
-#pragma unroll
-    for (int part = 0; part < kParts; ++part)
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        float v[8] = {};
-#pragma unroll
-        for (int row = 2 * kJoined * part; row < 2 * kJoined * (part + 1); ++row)
-          if (inside[row])
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-              const float x = sum_at(row, group, i);
-              v[i & ~1] += x, v[i | 1] = fmaf(x, x, v[i | 1]);
-            }
-        of_warp[thread / 32][part * Columns + 32 * group + lane % 4 * 8 + lane / 4] = sum_and_scatter(v);
-      }
-    sync_threads(barrier, 128);
-    for (int i = thread; i < kParts * Columns; i += 128) {
-      const int patch = work.patch + i / Columns, column = work.column + i % Columns, n = pixel_at(p, patch).n;
-      const int part = (patch - (n * p.cells_in_image.value << p.cell_patch_bits)) / kJoined;
-      float* to = reinterpret_cast<float*>(p.output_channels.data + n * p.output_channels.image_stride);
-      if (n < p.out.batch && column < p.columns)
-        to[i64((part << p.phase_bits) + work.phase) * p.columns + column] =
-            (of_warp[0][i] + of_warp[1][i]) + (of_warp[2][i] + of_warp[3][i]);
-    }
   }
 };

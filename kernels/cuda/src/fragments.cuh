@@ -18,12 +18,16 @@ DEVICE void load_weights(u32 (&b)[4], u32 tile, int column, int slice) {
   load_matrices(b, in_slice(swizzled(tile, lane % 8 + lane / 16 * 8, lane / 8 % 2), slice) + column * kRowBytes);
 }
 
-// 16 columns, summed in fp32 or in fp16.
-DEVICE void mma16(float* d, const u32 (&a)[4], const u32 (&b)[4]) { mma(d, a, b[0], b[1]), mma(d + 4, a, b[2], b[3]); }
+// 16 columns, summed in fp32, in integers or in fp16.
+template <typename Total>
+DEVICE void mma16(Total* d, const u32 (&a)[4], const u32 (&b)[4]) {
+  mma(d, a, b[0], b[1]), mma(d + 4, a, b[2], b[3]);
+}
 DEVICE void mma16(u32* d, const u32 (&a)[4], const u32 (&b)[4]) { mma(d, a, b[0], b[1]), mma(d + 2, a, b[2], b[3]); }
 
-template <int Patches, bool HalfSums, bool Haloed>
+template <int Patches, Math M, bool Haloed>
 struct PlainFragments {
+  static constexpr bool kHalfSums = M == Math::half_sums;
   u32 a[4][Patches][4];  // for each slice of 16 channels
 
   // `pixel(patch, row)` is a row's place in the tile.
@@ -39,13 +43,13 @@ struct PlainFragments {
   // Columns `first` to `first + Columns`. `fetch` starts the next copies: at once if they bring input too, and else
   // behind the first products, which then need not wait for its addresses.
   template <int Columns, int Width, typename Act>
-  DEVICE void multiply(float (&sums)[Patches][Width], int first, u32 weights, Act fetch) const {
+  DEVICE void multiply(Total<M> (&sums)[Patches][Width], int first, u32 weights, Act fetch) const {
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
       const int at = (first + column) / 2;
       if (column == (Haloed && Columns > 16 ? 16 : 0)) fetch();
 #if __CUDA_ARCH__ < 900
-      if (!HalfSums && column % 32 == 16) __syncwarp();  // or the compiler loads so far ahead that it spills
+      if (!kHalfSums && column % 32 == 16) __syncwarp();  // or the compiler loads so far ahead that it spills
 #endif
       u32 b[4], partial[Patches][4] = {};
 #pragma unroll
@@ -53,10 +57,11 @@ struct PlainFragments {
         load_weights(b, weights, column, slice);
 #pragma unroll
         for (int patch = 0; patch < Patches; ++patch)
-          HalfSums ? mma16(partial[patch], a[slice][patch], b) : mma16(sums[patch] + at, a[slice][patch], b);
+          kHalfSums ? mma16(partial[patch], a[slice][patch], b) : mma16(sums[patch] + at, a[slice][patch], b);
       }
+      if constexpr (kHalfSums)
 #pragma unroll
-      for (int i = 0; i < 4 * Patches && HalfSums; ++i) promote(sums[i / 4] + at + i % 4 * 2, partial[i / 4][i % 4]);
+        for (int i = 0; i < 4 * Patches; ++i) promote(sums[i / 4] + at + i % 4 * 2, partial[i / 4][i % 4]);
     }
   }
 };

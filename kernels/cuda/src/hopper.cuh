@@ -18,7 +18,7 @@ struct Ring {
   static constexpr int kBytes = Slots * SlotBytes, kBarrierBytes = 3 * 8 * Slots;
 
   u32 data, barriers;
-  u32 newest = Slots - 1, oldest = 0, parity = 1;
+  u32 newest = Slots - 1, oldest = 0, laps = 1;  // the first take starts lap 2
 
   DEVICE u32 barrier(State state, u32 slot) const { return barriers + 8 * (state * Slots + slot); }
 
@@ -32,9 +32,14 @@ struct Ring {
 
   // Waits for the next slot to reach a state, and gives its address.
   DEVICE u32 take(State state) {
-    if (++newest == Slots) newest = 0, parity ^= 1;
-    await_phase(barrier(state, newest), parity ^ (state == kEmpty));
+    if (++newest == Slots) newest = 0, ++laps;
+    await_phase(barrier(state, newest), laps % 2 ^ (state == kEmpty));
     return data + newest * SlotBytes;
+  }
+
+  // Keeps the first lap to so many loads in flight, or the first operands would queue behind the rest of another ring.
+  DEVICE void pace(u32 in_flight) const {
+    if (laps == 2 && newest >= in_flight) await_phase(barrier(kLoaded, newest - in_flight), 0);
   }
 
   // The barrier on which loads into the slot just taken must complete.

@@ -1,25 +1,29 @@
 // Adds up the partial sums of a product that was split along its steps, always in the same order, and finishes it.
 // A block takes one patch by 32 columns, so that even a tiny output spreads over the card.
-#include "epilogue.cuh"
+#include "output.cuh"
 
-__global__ void __launch_bounds__(128) join_splits(const __grid_constant__ Product p) {
-  constexpr int kInFlight = 7;  // splits
+template <int InFlight>  // splits
+__global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const __grid_constant__ Product p) {
   const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
-  Sums<1, 32> sums = {};
-  float* total = sums.of_patch[0];
+  Output<1, 32> output(p, work, shared_base(), 0);
+  const float4* from = partials_at(p, work, 0, 0);
+  const i64 onward = partials_at(p, work, 1, 0) - from;
+  const Features<0, kAnyFeature> features = {features_of(p, true)};
+  float total[2][8] = {};
   await_previous_kernel();
 
 #pragma unroll 1
-  for (int first = 0; first < p.splits; first += kInFlight) {
-    float4 v[4 * kInFlight];
+  for (int left = p.splits; left > 0; left -= InFlight, from += InFlight * onward) {
+    float4 v[4 * InFlight];
 #pragma unroll
-    for (int i = 0; i < 4 * kInFlight; ++i)
-      v[i] = first + i / 4 < p.splits ? sums.partials_at(p, work, first + i / 4, 0)[128 * (i % 4)] : float4{};
+    for (int i = 0; i < 4 * InFlight; ++i)
+      v[i] = i < 4 || i / 4 < left ? from[i / 4 * onward + 128 * (i % 4)] : float4{};
 #pragma unroll
-    for (int i = 0; i < 4 * kInFlight; ++i) {
-      float* to = total + 4 * (i % 4);
+    for (int i = 0; i < 4 * InFlight; ++i) {
+      float* to = total[i / 2 % 2] + 4 * (i % 2);
       to[0] += v[i].x, to[1] += v[i].y, to[2] += v[i].z, to[3] += v[i].w;
     }
   }
-  sums.finish(p, work, shared_base(), 0);
+  output.put(total, threadIdx.x % 4 * 8, features);
+  output.close(features);
 }

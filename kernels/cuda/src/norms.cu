@@ -52,19 +52,27 @@ struct Groups {
 // A group's mean and the inverse of its deviation, by `Threads` neighbours.
 template <int Threads>
 DEVICE float2 statistics(const Groups& a, int n, int group) {
+  constexpr int kInFlight = 8;
   const int first = group * a.size, end = first + a.size, thread = threadIdx.x % Threads;
   double sum = 0, squares = 0;  // the difference of the two cancels when the mean is large
+#pragma unroll 1
   for (int i = 0, start = 0; i < 2; start += a.channels[i++]) {
     const int from = max(first - start, 0) >> a.entry_bits[i];
     const int entries = (min(end - start, a.channels[i]) >> a.entry_bits[i]) - from;
     if (entries <= 0) continue;
     const int lane_bits = min(32 - __clz(entries - 1), 5), lanes = 1 << lane_bits;  // neighbours share a part
+    const int parts = a.moments[i].parts, onward = Threads >> lane_bits, stride = onward * a.part_stride[i];
     const float2* moments = a.moments[i].data + n * a.moments[i].image_stride + from;
+#pragma unroll 1
     for (int entry = thread & (lanes - 1); entry < entries; entry += lanes)
-#pragma unroll 8
-      for (int part = thread >> lane_bits; part < a.moments[i].parts; part += Threads >> lane_bits) {
-        const float2 m = moments[i64(part) * a.part_stride[i] + entry];
-        sum += m.x, squares += m.y;
+#pragma unroll 1
+      for (int part = thread >> lane_bits; part < parts; part += kInFlight * onward) {
+        const float2* own = moments + i64(part) * a.part_stride[i] + entry;
+        float2 m[kInFlight];
+#pragma unroll
+        for (int j = 0; j < kInFlight; ++j) m[j] = part + j * onward < parts ? own[j * stride] : float2{0, 0};
+#pragma unroll
+        for (const float2& each : m) sum += each.x, squares += each.y;
       }
   }
   const double mean = reduce<Threads, Sum>(sum) * a.share;
@@ -94,6 +102,7 @@ __global__ void __launch_bounds__(Threads) group_affine(const __grid_constant__ 
   const float2 found = statistics<Threads>(g, n, blockIdx.x);
 
   const int last = end == g.channels[0] + g.channels[1] ? a.padded_channels : end;
+#pragma unroll 1
   for (int channel = first + threadIdx.x; channel < last; channel += Threads) {
     if (channel != own) scale = channel < end ? g.scale[channel] : 0, shift = channel < end ? g.shift[channel] : 0;
     a.out[n * a.padded_channels + channel] = affine_of(found, scale, shift);
@@ -106,9 +115,9 @@ struct GroupNorm {
   Groups groups;
   View sources[2], out;
   Divisor size;
-  Activation activation;
 };
 
+template <bool Silu>
 __global__ void __launch_bounds__(256) group_norm(const __grid_constant__ GroupNorm a) {
   __shared__ float2 of_group[8];
   const int n = blockIdx.z, channel = 64 * blockIdx.x + threadIdx.x % 8 * 8, first = 128 * blockIdx.y + threadIdx.x / 8;
@@ -132,20 +141,20 @@ __global__ void __launch_bounds__(256) group_norm(const __grid_constant__ GroupN
   }
   __syncthreads();
 
-  float2 affine[8];
+  float affine[16];
 #pragma unroll
-  for (int j = 0; j < 8; ++j)
-    affine[j] = affine_of(of_group[divide(channel + j, a.size).quotient - first_group], scale[j], shift[j]);
+  for (int j = 0; j < 8; ++j) {
+    const float2 own = affine_of(of_group[divide(channel + j, a.size).quotient - first_group], scale[j], shift[j]);
+    affine[2 * j] = own.x, affine[2 * j + 1] = own.y;
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     float v[8];
     widen(v, raw[i]);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) v[j] = fmaf(v[j], affine[j].x, affine[j].y);
-    if (a.activation.q0 != 0)
-#pragma unroll
-      for (int j = 0; j < 8; ++j) v[j] = activate(v[j], a.activation);
-    store_if(first + 32 * i < pixels, at(a.out, n, 0, first + 32 * i) + channel, narrow(v));
+    for (int j = 0; j < 8; ++j) v[j] = fmaf(v[j], affine[2 * j], affine[2 * j + 1]);
+    store_if(first + 32 * i < pixels, at(a.out, n, 0, first + 32 * i) + channel,
+             Silu ? normalize_silu(raw[i], affine) : narrow(v));
   }
 }
 

@@ -1,7 +1,7 @@
 // Turns a weight, in any stored format, into the fp16 layout that products read: [phase][step][column][64].
 //
 // A step is 64 channels under one tap, so a tile of a step is one contiguous run of bytes. Within a column, vector v
-// lies at v ^ column % 8: Hopper's swizzle, done once. Within 32 columns, the order is the one epilogue.cuh wants.
+// lies at v ^ column % 8: Hopper's swizzle, done once. Within 32 columns, the order is the one output.cuh wants.
 // Patches and scales are applied in fp32, and the result is rounded once.
 #include "formats.cuh"
 #include "reduce.cuh"
@@ -157,9 +157,6 @@ __global__ void __launch_bounds__(128) find_gains(const __grid_constant__ Pack a
   const int count = by_channel ? 8 : 1, index = count * blockIdx.x + threadIdx.x;
   if (threadIdx.x < count && index < (by_channel ? a.channels : a.rows)) gains[index] /= fmaxf(sqrtf(own), 1e-12f);
 }
-
-// Swaps two pairs of bits, and so undoes itself.
-DEVICE int shuffled(int column) { return (column & ~30) | (column >> 2 & 6) | (column << 2 & 24); }
 
 // Plain means a 1x1 window, whole vectors and no patches. That form runs before each quantized product, so a thread
 // takes its vector of several rows, to have more loads in flight.

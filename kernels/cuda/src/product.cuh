@@ -1,10 +1,12 @@
 // A matrix product as every method sees it: out[pixel, column] = sum over steps of A[pixel, step] W[column, step].
 //
-// Rows. Output pixels go in patches of 64, each inside one image. A patch is a rectangle of its own, or, for the
-//   direct method, an 8x8 part of a cell of up to four that share one haloed input tile.
+// Rows. Output pixels go in patches of 64, each inside one image. A patch is a rectangle of its own; or a run
+//   that goes on from row to row, which only Hopper can gather; or, for the direct method, an 8x8 part of a cell of up
+//   to four that share one haloed input tile.
 // Steps. Up to four sources lie side by side, cut into chunks of 64 channels. The first are the convolution's, with a
 //   step for each tap of each chunk; the others feed a 1x1 shortcut, with one step a chunk.
 // Phases. A 3x3 window on a doubled image is four 2x2 windows on the small one, one for each output parity.
+// Eight bits. A pair of int8 takes the place of each half, so a chunk holds 128 channels and all else stays.
 // Weights. [phase][step][column][64 channels], as pack.cu leaves them.
 #pragma once
 #include "common.cuh"
@@ -22,14 +24,16 @@ struct Moments {
 
 struct Product {
   TensorMap maps[4];       // of the sources, on Hopper
-  TensorMap residual_map;  // there, one addend may come by TMA
+  TensorMap residual_map;  // there, the first addend comes by TMA
   View sources[4];
   int first_chunk[4];
+  int in_one_box;       // on Hopper, a tile's patches are in a row
   const float* affine;  // direct method: [image][chunk][channel][2], a group norm to apply with SiLU to the tile
 
   const half* weights;
   int columns;         // a multiple of 32
   int weights_change;  // the last kernel may be writing them
+  int weights_pass;    // all their readers run at once, so they need not push anything else out of L2
 
   Divisor taps, window_width;
   int window_height, stride, pad_top, pad_left;
@@ -38,6 +42,8 @@ struct Product {
 
   Divisor cells_across, cells_in_image;
   int cell_width, cell_height, cell_patch_bits, patch_width_bits;
+  int in_runs;
+  Divisor run_width;  // of the output, if in runs
 
   int first_item, items;  // tiles times splits; a slow card takes them in several launches
   Divisor tiles;
@@ -49,18 +55,19 @@ struct Product {
   float4* partials;  // with several splits: [split][phase][patch][column / 8][thread]
   int patches;
 
-  View out;  // with phases, the pixels of the first
+  View out;           // with phases, the pixels of the first
+  int stores_floats;  // the strides of `out` still count halves
   View addends[2];
-  float gains[2];          // of the addends
-  float residual_gain;     // 0 if none comes by TMA
-  int residual_is_shared;  // by all images
+  View vector;  // one more, which Hopper adds to the bias: the same for all pixels of an image
+  float gains[2], vector_gain;
   const float* bias;
   Leak leak;
   Activation activation;
   int gated;  // columns alternate 4 values and their 4 gates
 
-  Moments input_rows;        // [image][pixel][part]: a layer norm of the input, whose scale is in the weights
-  const float* weight_sums;  // of each column
+  const float* of_columns;  // each one's sum, under a layer norm; or its scale, in eight bits
+  View input_scales;        // in eight bits: a float for each pixel, or for each image
+  Moments input_rows;       // [image][pixel][part]: a layer norm of the input, whose scale is in the weights
   float eps;
   Moments output_rows;      // for a layer norm to come
   Moments output_channels;  // [image][part][channel pair], for a group norm to come
@@ -73,6 +80,23 @@ enum class Form {
   winograd,    // the same, with a step for each column of a 3x3 window
   upsampling,  // the same on a doubled image. Output rows are not split into phases, only columns
 };
+
+enum class Math {
+  float_sums,
+  half_sums,  // each step is summed in fp16, and that is added to fp32
+  int8,
+};
+
+template <Math M>
+struct TotalOf {
+  using Type = float;
+};
+template <>
+struct TotalOf<Math::int8> {
+  using Type = int;
+};
+template <Math M>
+using Total = typename TotalOf<M>::Type;
 
 struct Work {
   int patch, column, phase, split, first_step, end_step;
@@ -98,8 +122,13 @@ DEVICE Pixel pixel_at(const Product& p, int patch, int row = 0) {
   const int part = patch & ((1 << p.cell_patch_bits) - 1);
   const auto [n, cell] = divide(patch >> p.cell_patch_bits, p.cells_in_image);
   const auto [down, across] = divide(cell, p.cells_across);
-  return {n, down * p.cell_height + 8 * (part >> 1) + (row >> p.patch_width_bits),
-          across * p.cell_width + 8 * (part & 1) + (row & ((1 << p.patch_width_bits) - 1))};
+  Pixel pixel = {n, down * p.cell_height + 8 * (part >> 1) + (row >> p.patch_width_bits),
+                 across * p.cell_width + 8 * (part & 1) + (row & ((1 << p.patch_width_bits) - 1))};
+#if SDCLI_ARCH == 90
+  const auto [turns, x] = divide(pixel.x, p.run_width);
+  pixel.y += turns, pixel.x = x;
+#endif
+  return pixel;
 }
 
 // The input pixel under the first tap of an output pixel's window.
@@ -127,6 +156,16 @@ DEVICE Step step_at(const Product& p, int index) {
   s.source = (s.chunk >= p.first_chunk[1]) + (s.chunk >= p.first_chunk[2]) + (s.chunk >= p.first_chunk[3]);
   s.channel = (s.chunk - p.first_chunk[s.source]) * 64;
   return s;
+}
+
+// To the next step's place in the window, which is quicker than finding it anew.
+DEVICE void advance(const Product& p, Step& s) {
+  if (s.windowed && ++s.tap < p.taps.value) {
+    if (++s.dx == p.window_width.value) s.dx = 0, ++s.dy;
+  } else {
+    s.tap = 0, s.windowed = ++s.chunk < p.window_chunks;
+    s.dy = s.windowed ? 0 : p.pad_top, s.dx = s.windowed ? 0 : p.pad_left;
+  }
 }
 
 DEVICE bool opens_halo(const Work& work, int index, const Step& step) {

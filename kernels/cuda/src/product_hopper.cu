@@ -3,7 +3,7 @@
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
 //   one thread feeds a ring of weights, and need not wait for the previous kernel; a tile's residual follows them;
 //   one warp feeds a ring of input tiles by TMA, which supplies the padding;
-//   two warps gather the epilogue's terms, a tile ahead;
+//   two warps gather the epilogue's terms, while the tile is multiplied;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
 //   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
 // Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
@@ -12,23 +12,25 @@
 #include "epilogue.cuh"
 #include "winograd_hopper.cuh"
 
-template <int Rows, int Columns, Form F>
+template <int Rows, int Columns, Form F, Math M>
 struct Block {
-  static_assert(F != Form::upsampling);
+  static_assert(F != Form::upsampling && M != Math::half_sums);
   static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
   using Winograd = WinogradSums<Columns>;
-  using TileSums = Sums<Rows / 128, Columns, kHaloed>;  // of one warpgroup
+  using TileSums = Sums<Rows / 128, Columns, kHaloed, M>;  // of one warpgroup
   static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
   static constexpr int kInputBytes = ((kHaloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
-  using TileTerms = Terms<Rows, Columns>;
-  using TermRing = Ring<2, sizeof(TileTerms)>;
-  static constexpr int kRingBytes = kSharedBytes - TermRing::kBytes - 2 * TileSums::kScratchBytes - 1024;
+  using TileTerms = Terms<Rows, Columns, kHaloed, M, kHaloed ? 1 : kPatches>;
+  using TermRing = Ring<1, sizeof(TileTerms)>;
+  static constexpr int kScratchBytes = TileSums::TileOutput::kScratchBytes;
+  static constexpr int kRingBytes = kSharedBytes - TermRing::kBytes - 2 * kScratchBytes - 1024;
   // Three haloed tiles: one arrives while one is normalised and one is multiplied. Winograd needs the room for weights.
   static constexpr int kInputSlots = kWinograd ? 2 : kHaloed ? 3 : kRingBytes / (kInputBytes + kWeightBytes);
   static constexpr int kSpareSlots = (kRingBytes - kInputSlots * kInputBytes) / kWeightBytes;
   using Inputs = Ring<kInputSlots, kInputBytes>;
   using Weights = Ring<(kSpareSlots < 16 ? kSpareSlots : 16), kWeightBytes>;
+  static constexpr int kFirstSteps = (64 * 1024 - 1) / ((Rows + Columns) * kRowBytes) + 1;  // in flight at the start
 
   const Product& p;
   Inputs inputs;
@@ -50,43 +52,52 @@ struct Block {
     return !kHaloed || opens_halo(work, index, step);
   }
 
-  // A slot of the weights' ring takes 64 channels of one patch for each warpgroup.
-  static constexpr int kResidualSlots = Columns < 128 ? 0 : (Columns + 63) / 64 * kOwn, kPatchBytes = 64 * kRowBytes;
+  // Gives `visit` the way to load a patch: from its first window's corner, and a pixel's place in the window.
+  template <typename Visit>
+  DEVICE void for_patches(Visit visit) const {
+    if (!kHaloed && p.in_runs)
+      visit([](u32 to, const TensorMap* map, int channel, Pixel corner, int dx, int dy, u32 barrier) {
+        load_run(to, map, channel, corner.x, corner.y, corner.n, dx, dy, barrier);
+      });
+    else
+      visit([](u32 to, const TensorMap* map, int channel, Pixel corner, int dx, int dy, u32 barrier) {
+        load_box(to, map, channel, corner.x + dx, corner.y + dy, corner.n, barrier);
+      });
+  }
 
-  DEVICE bool has_residual(const Work& work) const { return p.residual_gain != 0 && work.split == 0; }
+  // The residual follows a tile's weights through their ring. A slot takes a patch, as [group][pixel][32 channels].
+  static constexpr int kGroupBytes = 64 * 64;
+  static_assert(Weights::kBytes >= kPatches * kWeightBytes);
+
+  DEVICE bool has_residual(const Work& work) const { return p.addends[0].data && work.split == 0; }
 
   DEVICE void feed_residual(const Work& work) {
     await_previous_kernel();
 #pragma unroll 1
-    for (int i = 0; i < kResidualSlots; ++i) {
-      const u32 slot = weights.take(Weights::kEmpty), barrier = weights.expect(2 * kPatchBytes);
-      for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-        const auto [n, y, x] = pixel_at(p, work.patch + warpgroup * kOwn + i % kOwn);
-        load_box(slot + warpgroup * kPatchBytes, &p.residual_map, work.column + i / kOwn * 64, x, y,
-                 p.residual_is_shared ? 0 : n, barrier);
-      }
-    }
-  }
-
-  DEVICE void add_residual(TileSums& sums, int warpgroup) {
-#pragma unroll
-    for (int i = 0; i < kResidualSlots; ++i) {
-      sums.add_tile(weights.take(Weights::kLoaded) + warpgroup * kPatchBytes, i % kOwn, i / kOwn, p.residual_gain);
-      publish_shared();  // or the copy engine may refill the slot before these reads are done
-      __syncwarp();
-      weights.release();
+    for (int patch = 0; patch < kPatches; ++patch) {
+      Pixel pixel = pixel_at(p, work.patch + patch);
+      if (p.addends[0].image_stride == 0) pixel.n = 0;
+      const u32 slot = weights.take(Weights::kEmpty), barrier = weights.expect(kWeightBytes);
+      for_patches([&](auto load) {
+#pragma unroll 1
+        for (int group = 0; group < Columns / 32; ++group)
+          load(slot + group * kGroupBytes, &p.residual_map, work.column + 32 * group, pixel, 0, 0, barrier);
+      });
     }
   }
 
   DEVICE void feed_weights() {
+    const u64 policy = cache_policy(p.weights_pass);
     if (p.weights_change) await_previous_kernel();
     each_tile([&](const Work& work) {
       const u32 bytes = min(Columns, p.columns - work.column) * kRowBytes;
       const int more = kWinograd ? p.window_chunks * (Winograd::kTiles - 3) : 0;  // tiles than steps
+#pragma unroll 1
       for (int index = work.first_step; index < work.end_step + more; ++index) {
         const int tile = kWinograd ? Winograd::packed_tile(index, p.window_chunks) : index;
         const u32 slot = weights.take(Weights::kEmpty);
-        load_bytes(slot, weights_at(p, work, tile), bytes, weights.expect(bytes));
+        weights.pace(kFirstSteps);
+        load_bytes(slot, weights_at(p, work, tile), bytes, weights.expect(bytes), policy);
       }
       if (has_residual(work)) feed_residual(work);
     });
@@ -97,13 +108,6 @@ struct Block {
     each_tile([&](const Work& work) {
       shared_at<TileTerms>(terms.take(TermRing::kEmpty)).template gather<64>(p, work);
       terms.mark_prepared();
-      const View& residual = p.addends[0];
-      if (residual.pixel_stride == 0 || work.split > 0) return;
-      for (int patch = 0; patch < kPatches; ++patch) {
-        const Pixel pixel = pixel_at(p, work.patch + patch, threadIdx.x % 64);
-        const half* row = at(residual, pixel.n, pixel.y, pixel.x);
-        for (int i = work.column; i < min(work.column + Columns, room_of(p, pixel)); i += 64) prefetch_to_l2(row + i);
-      }
     });
   }
 
@@ -113,14 +117,17 @@ struct Block {
     prefetch_map(&p.maps[0]);
     bool started = false;
     each_tile([&](const Work& work) {
+      const Pixel own = window_corner(p, pixel_at(p, work.patch + threadIdx.x % kBoxes), 0);
+#pragma unroll 1
       for (int index = work.first_step + threadIdx.x; lanes_where(index < work.end_step); index += 32) {
         const Step step = step_at(p, index);
+        const int dx = (kHaloed ? 0 : step.dx) + (work.phase & 1), dy = (kHaloed ? 0 : step.dy) + (work.phase >> 1);
+        const bool is_shared = p.sources[step.source].image_stride == 0;
         Pixel corners[kBoxes];
 #pragma unroll
         for (int i = 0; i < kBoxes; ++i) {
-          corners[i] = window_corner(p, pixel_at(p, work.patch + i), work.phase);
-          if (!kHaloed) corners[i].x += step.dx, corners[i].y += step.dy;
-          if (p.sources[step.source].image_stride == 0) corners[i].n = 0;
+          corners[i] = {shuffle_from<kBoxes>(own.n, i), shuffle_from<kBoxes>(own.y, i), shuffle_from<kBoxes>(own.x, i)};
+          if (is_shared) corners[i].n = 0;
         }
         u32 due = lanes_where(index < work.end_step && needs_input(work, index, step));
         if (!started) await_previous_kernel();
@@ -128,14 +135,16 @@ struct Block {
 #pragma unroll 1
         for (; due; due &= due - 1) {
           const u32 slot = inputs.take(Inputs::kEmpty);
+          inputs.pace(kHaloed ? 1 : kFirstSteps);
           __syncwarp();  // or the slot could go round again before a late lane has seen it empty
-          if ((due & -due) == 1u << threadIdx.x) {
-            const u32 barrier = inputs.expect(kBoxes * kBoxBytes);
+          if ((due & -due) != 1u << threadIdx.x) continue;
+          const u32 barrier = inputs.expect(kBoxes * kBoxBytes);
+          for_patches([&](auto load) {
 #pragma unroll
             for (int i = 0; i < kBoxes; ++i)
-              load_box(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i].x, corners[i].y,
-                       corners[i].n, barrier);
-          }
+              if (i == 0 || !p.in_one_box)
+                load(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i], dx, dy, barrier);
+          });
         }
       }
     });
@@ -179,9 +188,9 @@ struct Block {
   DEVICE void add_steps(TileSums& sums, const Work& work, int warpgroup) {
     u32 input = 0;
     int index = work.first_step;
+    Step step = kHaloed ? step_at(p, index) : Step{};
 #pragma unroll 1
     do {  // given a way round the loop, the compiler serialises the products
-      const Step step = step_at(p, index);
       const bool new_input = needs_input(work, index, step);
       if (new_input) input = take_input();
       const u64 b = descriptor(weights.take(Weights::kLoaded));
@@ -194,14 +203,19 @@ struct Block {
       for (int k = 0; k < 4; ++k)
 #pragma unroll
         for (int patch = 0; patch < kOwn; ++patch)  // descriptors count in 16 bytes
-          wgmma(sums.of_patch[patch], a + patch * (kHaloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k, true);
+          wgmma(sums.of_patch[patch], a + patch * (kHaloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k,
+                k > 0 || index > work.first_step);
       commit_wgmmas();
+      if (kHaloed) advance(p, step);
       await_wgmmas<1>();
       if (index > work.first_step) {
         weights.release();
         if (new_input) inputs.release();
       }
     } while (++index < work.end_step);
+  }
+
+  DEVICE void await_last_step(TileSums& sums) {
     await_wgmmas<0>();
     for (auto& patch : sums.of_patch) pin(patch);
     weights.release();
@@ -212,7 +226,6 @@ struct Block {
   DEVICE void add_winograd_steps(TileSums& sums, int warpgroup) {
     const int pair = 4 * warpgroup + threadIdx.x / 32 % 4;  // of output rows
     Winograd winograd = {sums.of_patch, 2 * pair * kHaloWidth + int(threadIdx.x % 16)};
-    winograd.regroup();
 #pragma unroll 1
     for (int chunk = 0; chunk < p.window_chunks; ++chunk)
       winograd.add_chunk(weights, take_input(), chunk), inputs.release();
@@ -225,32 +238,77 @@ struct Block {
     winograd.regroup();
   }
 
-  DEVICE void multiply(int warpgroup) {
-    const u32 scratch = terms.data + TermRing::kBytes + warpgroup * TileSums::kScratchBytes;
-    await_previous_kernel();
-    each_tile([&](Work work) {
-      work.patch += warpgroup * kOwn;
-      TileSums sums;
-      sums.begin(p, work);
-      for (auto& patch : sums.of_patch) pin(patch);
-      if constexpr (kWinograd)
-        add_winograd_steps(sums, warpgroup);
-      else
-        add_steps(sums, work, warpgroup);
-      if (has_residual(work)) add_residual(sums, warpgroup);
-      sums.add(p, shared_at<TileTerms>(terms.take(TermRing::kPrepared)), 64 * kOwn * warpgroup);
-      __syncwarp();
-      terms.release();
-      sums.end(p, work, scratch, 1 + warpgroup);
+  // Nothing hides the epilogue here, so its usual forms are compiled without their branches.
+  template <typename Visit>
+  static DEVICE void with_features(int bits, Visit visit) {
+    const auto take = [&](auto features) { return features.match() && (visit(features), true); };
+    constexpr int kNorm = M == Math::int8 ? 0 : kLayerNorm;
+    if constexpr (!kHaloed) {
+      if (take(Features<kNorm | kGated>{bits}) || take(Features<kNorm>{bits}) || take(Features<kResidual>{bits}))
+        return;
+      if constexpr (M != Math::int8)
+        if (take(Features<kRowMoments | kResidual>{bits}) || take(Features<kRowMoments>{bits})) return;
+    }
+    if (take(Features<kChannelMoments>{bits}) || take(Features<kChannelMoments | kResidual>{bits})) return;
+    if constexpr (!kWinograd)
+      if (take(Features<kPartials, kResidual>{bits})) return;
+    visit(Features<0, kAnyFeature>{bits});
+  }
+
+  // Releasing the residual needs no fence: what was read from it has been stored.
+  DEVICE void finish(TileSums& sums, const Work& work, int features, int warpgroup) {
+    const u32 scratch = terms.data + TermRing::kBytes + warpgroup * kScratchBytes;
+    typename TileSums::TileOutput output(p, work, scratch, 1 + warpgroup);
+    const auto& own_terms = shared_at<TileTerms>(terms.take(TermRing::kPrepared));
+    if constexpr (!kWinograd) await_last_step(sums);
+
+    const bool adds = features & kResidual;
+    u32 residual[kOwn];
+    if (adds)
+#pragma unroll
+      for (int patch = 0; patch < kPatches; ++patch) {
+        // What is taken away here comes back with the thread's column.
+        const u32 own = weights.take(Weights::kLoaded) + in_patch(0) * 64 - threadIdx.x % 4 * (kGroupBytes / 4 - 16);
+        if (patch < kOwn || warpgroup) residual[patch % kOwn] = own;
+      }
+    with_features(features, [&](auto known) {
+      sums.finish(known, output, own_terms, kOwn * warpgroup, [&](typename TileSums::Values& v, int own) {
+#pragma unroll
+        for (int row = 0; row < 2 * kOwn; ++row)
+          add_halves(v[row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
+                     p.gains[0]);
+      });
     });
+    __syncwarp();
+    for (int patch = 0; patch < kPatches && adds; ++patch) weights.release();
+    terms.release();
+  }
+
+  DEVICE void multiply(int warpgroup) {
+    const int features = features_of(p);
+    await_previous_kernel();
+    for (int item = blockIdx.x; item < p.items; item += gridDim.x) {
+      TileSums sums;
+      if constexpr (kWinograd) {
+        sums = {};
+        for (auto& patch : sums.of_patch) pin(patch);
+        add_winograd_steps(sums, warpgroup);
+      } else {
+        add_steps(sums, work_at<kPatches, Columns>(p, item), warpgroup);
+      }
+      // Found again, so that the tile's place is worked out behind the last products, and not before the first.
+      Work work = work_at<kPatches, Columns>(p, warp_uniform(item));
+      work.patch += warpgroup * kOwn;
+      finish(sums, work, work.split ? features & ~kResidual : features, warpgroup);
+    }
   }
 };
 
-template <int Rows, int Columns, Form F>
-__global__ void __launch_bounds__(F == Form::gathered ? 384 : 512, 1)
+template <int Rows, int Columns, Form F, Math M>
+__global__ void __launch_bounds__(F == Form::gathered || M == Math::int8 ? 384 : 512, 1)
     product_hopper(const __grid_constant__ Product p) {
-  constexpr bool kHaloed = F != Form::gathered;
-  Block<Rows, Columns, F> block(p, warp_uniform(shared_base()));
+  constexpr bool kNormalizes = F != Form::gathered && M != Math::int8;
+  Block<Rows, Columns, F, M> block(p, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.inputs.init(8, 128);
   if (threadIdx.x == 32) block.weights.init(8);
   if (threadIdx.x == 64) block.terms.init(8, 64);
@@ -259,16 +317,16 @@ __global__ void __launch_bounds__(F == Form::gathered ? 384 : 512, 1)
 
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
-    shrink_registers<40>();
+    shrink_registers<kNormalizes ? 32 : 40>();
     const int warp = warp_uniform(threadIdx.x / 32);
     if (warp == 0) block.feed_inputs();
     if (warp == 1 && elected()) block.feed_weights();
     if (warp >= 2) block.feed_terms();
-  } else if (kHaloed && warpgroup == 3) {
-    shrink_registers<72>();
+  } else if (kNormalizes && warpgroup == 3) {
+    shrink_registers<64>();
     if (p.affine) block.normalize_inputs();
   } else {
-    grow_registers<kHaloed ? 200 : 232>();
+    grow_registers<kNormalizes ? 208 : 232>();
     block.multiply(warpgroup - 1);
   }
 }

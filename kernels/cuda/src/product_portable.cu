@@ -7,7 +7,7 @@
 #include "fragments.cuh"
 #include "operands.cuh"
 
-template <int Rows, int Columns, Form F, bool HalfSums, int Parts, int Slots>
+template <int Rows, int Columns, Form F, Math M, int Parts, int Slots>
 struct Block {
   static constexpr bool kHaloed = F != Form::gathered, kUpsamples = F == Form::upsampling;
   static constexpr bool kWinograd = F == Form::winograd || kUpsamples;
@@ -17,7 +17,7 @@ struct Block {
   static constexpr int kInputSlots = (Ring::kAhead + Parts - 1) / Parts;
   static constexpr int kTermBytes = 8 * (kHaloed ? Columns : Columns + Rows);  // no convolution has a layer norm
   static_assert(!kHaloed || kInputSlots == 1, "there is one halo");
-  static_assert(!kWinograd || (HalfSums && Rows == 128), "see WinogradFragments");
+  static_assert(!kWinograd || (M == Math::half_sums && Rows == 128), "see WinogradFragments");
 
   const Product& p;
   const Work work;
@@ -27,7 +27,7 @@ struct Block {
   Line<kAsync> lines[kPatches];
   Halo halo;
   const half* next_weights;  // this thread's first vector in the step being fetched
-  Sums<kPatches, Columns, kHaloed> sums;
+  Sums<kPatches, Columns, kHaloed, M> sums = {};
 
   DEVICE Block(const Product& product) : p(product), work(work_at<kPatches, Columns>(p, p.first_item + blockIdx.x)) {
 #pragma unroll
@@ -114,7 +114,7 @@ struct Block {
       fragments.load(inputs, halo.width, step);
       return fragments;
     } else {
-      PlainFragments<kPatches, HalfSums, kHaloed> fragments;
+      PlainFragments<kPatches, M, kHaloed> fragments;
       fragments.load(input_of(index), [&](int patch, int row) {
         if (!kHaloed) return 64 * patch + row;
         return (row / 8 * p.stride + step.dy) * halo.width + (8 * patch + row % 8) * p.stride + step.dx;
@@ -144,8 +144,16 @@ struct Block {
     }
   }
 
+  DEVICE void prefetch_addend() const {
+    const Pixel pixel = pixel_at(p, work.patch + threadIdx.x / 64, threadIdx.x % 64);
+    if (!p.addends[0].pixel_stride || work.split > 0 || threadIdx.x >= Rows || !is_inside(p, pixel)) return;
+    const half* row = at(p.addends[0], pixel.n, pixel.y, pixel.x);
+#pragma unroll 1
+    for (int i = work.column; i < min(work.column + Columns, p.out.channels); i += 32) prefetch_to_l2(row + i);
+  }
+
   DEVICE void run() {
-    auto& terms = shared_at<Terms<Rows, Columns>>(shared_base());
+    auto& terms = shared_at<Terms<Rows, Columns, kHaloed, M>>(shared_base());
     if (p.weights_change) await_previous_kernel();
 #pragma unroll
     for (int stage = 0; stage < Ring::kAhead; ++stage) {
@@ -157,7 +165,7 @@ struct Block {
       commit_copies();
     }
     terms.template gather<128>(p, work);
-    sums.begin(p, work);
+    prefetch_addend();
     int index = work.first_step;
     if constexpr (kWinograd)
 #pragma unroll 1
@@ -166,23 +174,15 @@ struct Block {
 #pragma unroll 1
       for (; index < work.end_step; ++index) multiply_step<false>(index);
     await_copies<0>();  // the zeros past the last step, before the epilogue takes their place
-    // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
-    if constexpr (HalfSums)
-#pragma unroll
-      for (auto& patch : sums.of_patch)
-#pragma unroll
-        for (float& sum : patch) sum = fmaf(sum, 0.f, sum);
-    sums.add(p, terms, 0);
     // The shuffle hides that this is `work`, or the compiler would hold the output's addresses through the loop.
-    sums.end(p, work_at<kPatches, Columns>(p, shuffle_xor(p.first_item + blockIdx.x, 1)), ring.base, 0);
+    sums.finish(p, work_at<kPatches, Columns>(p, shuffle_xor(p.first_item + blockIdx.x, 1)), terms, ring.base);
   }
 };
 
-template <int Rows, int Columns, Form F,
-          bool HalfSums,  // two-level sums
-          int Parts,      // of the columns: each is a stage of the weights' ring
-          int Slots,      // in that ring; Turing has 1
-          int Resident>   // blocks on a multiprocessor
+template <int Rows, int Columns, Form F, Math M,
+          int Parts,     // of the columns: each is a stage of the weights' ring
+          int Slots,     // in that ring; Turing has 1
+          int Resident>  // blocks on a multiprocessor
 __global__ void __launch_bounds__(128, Resident) product_portable(const __grid_constant__ Product p) {
-  Block<Rows, Columns, F, HalfSums, Parts, Slots>(p).run();
+  Block<Rows, Columns, F, M, Parts, Slots>(p).run();
 }

@@ -7,8 +7,9 @@
 template <int Columns>
 __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Product p) {
   constexpr int kStepBytes = Columns * kRowBytes;
-  auto& terms = shared_at<Terms<64, Columns>>(shared_base());
-  const u32 scratch = shared_base() + sizeof(terms), weights = scratch + Sums<1, Columns>::kScratchBytes;
+  using TileSums = Sums<1, Columns, false, Math::float_sums>;
+  auto& terms = shared_at<Terms<64, Columns, false, Math::float_sums>>(shared_base());
+  const u32 scratch = shared_base() + sizeof(terms), weights = scratch + TileSums::TileOutput::kScratchBytes;
   const int lane = threadIdx.x % 32, steps = (p.taps.value + 7) / 8;
   const View& source = p.sources[0];
   Work work = {p.first_item + int(blockIdx.x), int(blockIdx.y) * Columns};
@@ -24,8 +25,7 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
   __syncthreads();
 
   for (; work.patch < p.items; work.patch += gridDim.x) {
-    Sums<1, Columns> sums;
-    sums.begin(p, work);
+    TileSums sums = {};
     const int row = threadIdx.x / 32 * 16 + lane / 4;
     const Pixel corners[2] = {window_corner(p, pixel_at(p, work.patch, row), 0),
                               window_corner(p, pixel_at(p, work.patch, row + 8), 0)};
@@ -53,7 +53,6 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
         mma(sums.of_patch[0] + 8 * j + 4, a, b[2], b[3]);
       }
     }
-    sums.add(p, terms, 0);
-    sums.finish(p, work, scratch, 0);
+    sums.finish(p, work, terms, scratch);
   }
 }

@@ -14,11 +14,25 @@ DEVICE T& shared_at(u32 address) {
   return *reinterpret_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// One instruction, which the compiler makes three of.
+DEVICE u64 wide_multiply_add(u32 a, u32 b, u64 c) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 DEVICE float half_to_float(u16 h) {
   float f;
   asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h));
   return f;
 }
+
+// It stays where it is written, which a plain conversion does not.
+DEVICE float to_float(int i) {
+  float f;
+  asm volatile("cvt.rn.f32.s32 %0, %1;" : "=f"(f) : "r"(i));
+  return f;
+}
+DEVICE float to_float(float f) { return f; }
 
 DEVICE u32 pack_halves(float low, float high) {
   u32 pair;
@@ -49,6 +63,16 @@ DEVICE u32 fma_halves(u32 a, float factor, u32 b) {
   return b;
 }
 
+// The larger magnitude in each half of a pair, where `peaks` has no signs. NaN wins.
+DEVICE u32 larger_halves(u32 peaks, u32 pair) {
+#if SDCLI_ARCH >= 80
+  asm("{ .reg .b32 m; abs.f16x2 m, %1; max.NaN.f16x2 %0, %0, m; }" : "+r"(peaks) : "r"(pair));
+#else
+  asm("vmax2.u32.u32.u32 %0, %0, %1, %0;" : "+r"(peaks) : "r"(pair & 0x7fff7fff));
+#endif
+  return peaks;
+}
+
 DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -62,6 +86,18 @@ DEVICE float fast_exp2(float x) {
 template <typename T>
 DEVICE T shuffle_xor(T value, int lanes) {
   return __shfl_xor_sync(~0u, value, lanes);
+}
+
+// From one lane of each run of `Lanes` neighbours.
+template <int Lanes, typename T>
+DEVICE T shuffle_from(T value, int lane) {
+  return __shfl_sync(~0u, value, lane, Lanes);
+}
+
+// Keeps the compiler from running a branch in every case, to select among the results.
+template <int Label>
+DEVICE void keep_branch() {
+  asm volatile("// %0" ::"n"(Label));
 }
 
 DEVICE u32 lanes_where(bool holds) { return __ballot_sync(~0u, holds); }

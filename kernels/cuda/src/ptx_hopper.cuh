@@ -19,6 +19,12 @@ DEVICE void pin(float (&registers)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
+template <int N>
+DEVICE void pin(int (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 template <int Count>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
@@ -66,11 +72,19 @@ DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" :::
 
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
-DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(to), "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
+DEVICE u64 cache_policy(bool evicts_first) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evicts_first ? first : normal;
+}
+
+DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
 // Coordinates go innermost first. What lies outside the tensor arrives as zeros.
@@ -79,5 +93,16 @@ DEVICE void load_box(u32 to, const void* map, int c0, int c1, int c2, int c3, u3
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
       :
       : "r"(to), "l"(map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(barrier)
+      : "memory");
+}
+
+// The im2col mode. Windows' corners go on from (x, y), row after row, and the pixel at (dx, dy) in each is read.
+DEVICE void load_run(u32 to, const void* map, int channel, int x, int y, int n, int dx, int dy, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, "
+      "%5}], "
+      "[%6], {%7, %8};"
+      :
+      : "r"(to), "l"(map), "r"(channel), "r"(x), "r"(y), "r"(n), "r"(barrier), "h"(u16(dx)), "h"(u16(dy))
       : "memory");
 }

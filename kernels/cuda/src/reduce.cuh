@@ -11,6 +11,7 @@ struct Sum {
 
 struct Max {
   DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  DEVICE int operator()(int a, int b) const { return max(a, b); }
 };
 
 // Over each run of `Threads` neighbours: part of a warp, or a whole block of that size. All of them get the result.

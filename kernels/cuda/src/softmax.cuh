@@ -13,8 +13,10 @@ struct Attention {
   const float* key_counts;  // for each image, if not all keys count
   int key_count_stride;
   int causal;
-  int extra_keys;  // so many of the last have a softmax of their own, whose result is added
-  float scale;     // includes log2(e)
+  int halves;         // 1 if each image's keys come as two images, which share its queries and are joined afterwards
+  float* log_totals;  // then [image][query], in base 2
+  int extra_keys;     // so many of the last have a softmax of their own, whose result is added
+  float scale;        // includes log2(e)
   int first_item, items;
   Divisor query_tiles, heads;
 };
@@ -71,13 +73,21 @@ DEVICE void join_scores(u32 parts, float (&scores)[Count]) {
   }
 }
 
+// 22 bits of a float, as a pair of halves that count 1 and 2048.
+constexpr u32 kUnits = 0x68003c00;
+DEVICE float from_halves(u32 pair) { return fmaf(half_to_float(u16(pair >> 16)), 2048.f, half_to_float(u16(pair))); }
+DEVICE u32 to_halves(float x) { return pack_halves(x - from_halves(pack_halves(0, x / 2048)), x / 2048); }
+
 // The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
 // lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
-template <int Keys, int Values, bool HalfSums = false>
+//
+// If `Folded`, the products do some of its work: scores arrive less the level, and the totals are the first
+// of 8 more columns of the output.
+template <int Keys, int Values, bool HalfSums = false, bool Folded = false>
 struct Softmax {
   float scores[Keys / 2];
-  float out[Values / 2] = {};
-  float level[2], total[2] = {};  // a weight is 2^(score - level)
+  float out[Values / 2 + 4 * Folded] = {};
+  float level[2] = {}, total[2] = {};  // a weight is 2^(score - level)
   float decay[2];
   bool level_rose;
 
@@ -106,19 +116,21 @@ struct Softmax {
   // by far. So most tiles need no peak for each row, and no rescaling.
   DEVICE void settle(float scale, bool is_first) {
     constexpr float kHeadroom = HalfSums ? 2 : 8;  // in bits: a tile's sum of weighted values must fit its format
-    if (is_first) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
+    if (is_first && !Folded) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
     int largest[2] = {};  // positive floats compare as their bits do, which Hopper takes three at a time
 #pragma unroll
     for (int i = 0; i < Keys / 2; ++i) {
-      scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
+      if (!Folded) scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
       largest[i / 2 % 2] = max(largest[i / 2 % 2], __float_as_int(scores[i]));
     }
-    level_rose = !is_first && lanes_where(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
+    level_rose = is_first ? Folded : lanes_where(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
     if (!level_rose) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float rise = (level[row] + fmaxf(peak(row), 0.f)) - level[row];  // as far as the level's rounding lets it
-      level[row] += rise;
+      const float wanted = level[row] + (is_first ? peak(row) : fmaxf(peak(row), 0.f));
+      const float next = Folded ? from_halves(to_halves(wanted)) : wanted,
+                  rise = next - level[row];  // as far as rounding lets it
+      level[row] = next;
       total[row] *= decay[row] = fast_exp2(-rise);
 #pragma unroll
       for (int i = 0; i < Keys / 4; ++i) score_at(row, i) -= rise;
@@ -128,13 +140,16 @@ struct Softmax {
   // Turns settled scores into weights.
   DEVICE void exponentiate() {
 #pragma unroll
-    for (int i = 0; i < Keys / 2; ++i) total[i / 2 % 2] += scores[i] = fast_exp2(scores[i]);
+    for (int i = 0; i < Keys / 2; ++i) {
+      scores[i] = fast_exp2(scores[i]);
+      if (!Folded) total[i / 2 % 2] += scores[i];
+    }
   }
 
   DEVICE void rescale() {
     if (!level_rose) return;
 #pragma unroll
-    for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
+    for (int i = 0; i < Values / 2 + 4 * Folded; ++i) out[i] *= decay[i / 2 % 2];
   }
 
   // Completes the output so far, and turns the extra keys' scores into their final weights.
@@ -172,7 +187,10 @@ struct Softmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = first_query + threadIdx.x % 32 / 4 + 8 * row;
-      const float share = __fdividef(1.f, reduce<4, Sum>(total[row]));
+      const float sum = Folded ? shuffle_from<4>(out[Folded * (Values / 2 + 2 * row)], 0) : reduce<4, Sum>(total[row]);
+      const float share = __fdividef(1.f, sum);
+      if (Values > 160 && a.halves && query < a.out.width && first_channel + threadIdx.x % 4 == 0)
+        a.log_totals[n * a.out.width + query] = level[row] + log2f(sum);
       half* to = at(a.out, n, 0, query) + first_channel;
       u32 pairs[Values / 8];
 #pragma unroll

@@ -44,14 +44,17 @@ struct WinogradSums {
     }
   }
 
-  // 16 channels of both products' inputs.
+  // 16 channels of the input rows that both products need.
   template <Products Which>
-  static DEVICE void load(u32 (&a)[2][4], u32 input, int pixel, int slice) {
-    u32 d[4][4];
+  static DEVICE void load(u32 (&d)[4][4], u32 input, int pixel, int slice) {
 #pragma unroll
     for (int row = 0; row < 4; ++row)
       if (Which == kOuter || row == 1 || row == 2)
         load_matrices(d[row], input_address(input, pixel + row * kHaloWidth, slice));
+  }
+
+  template <Products Which>
+  static DEVICE void combine(u32 (&a)[2][4], const u32 (&d)[4][4]) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       if constexpr (Which == kOuter)
@@ -62,15 +65,17 @@ struct WinogradSums {
         a[0][i] = d[1][i], a[1][i] = d[2][i];
   }
 
-  // Two products for each column of the window. A slice's inputs are read while the two before it are multiplied.
+  // Two products for each column of the window. A slice's inputs are read before the last slice is multiplied.
   template <Products Which, typename Ring>
   DEVICE void add(Ring& weights, u32 input, int offset) {
     constexpr int kSlices = Which == kShortcut ? 4 : 12, kOwnTiles = Which == kShortcut ? 1 : 2;
-    u32 a[3][2][4];
+    u32 d[4][4], a[3][2][4];
     u64 b[2];
+    load<Which>(d, input, first_pixel + offset, 0);
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
-      load<Which>(a[i % 3], input, first_pixel + offset + i / 4, i % 4);
+      combine<Which>(a[i % 3], d);
+      if (i + 1 < kSlices) load<Which>(d, input, first_pixel + offset + (i + 1) / 4, (i + 1) % 4);
 #pragma unroll
       for (int j = 0; j < 2 && i % 4 == 0; ++j) b[j] = j < kOwnTiles ? descriptor(weights.take(Ring::kLoaded)) : b[0];
       begin_wgmmas();

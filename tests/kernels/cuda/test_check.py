@@ -2,6 +2,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
+from typing import get_args
 
 import pytest
 
@@ -9,6 +10,7 @@ from sdcli.bench import check, variants
 from sdcli.commands import check as command
 from sdcli.commands.app import main
 from sdcli.kernels import devices
+from sdcli.kernels.backend import Precision
 from sdcli.kernels.cuda.plan.card import typical_card
 from sdcli.kernels.cuda.plan.choose import candidates
 from sdcli.kernels.cuda.plan.launch import View
@@ -38,9 +40,10 @@ def real_graphs():
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_cases_cover_all_that_real_networks_can_be_given(arch):
-    for precision, card in {"fp16": typical_card(arch), "fp32-sums": typical_card(arch).with_fp32_sums()}.items():
+    for precision in get_args(Precision):
         for graph in real_graphs():
-            fused = FusedGraph(card, "test", graph, "auto", precision)
+            fused = FusedGraph(typical_card(arch), "test", graph, "auto", precision)
+            card = fused.card
             assert variants.Case("", precision, None, fused.fastest).kernels <= covered(arch)
             # The other tiles, which tuning or a cap on memory can bring.
             for problem in set(fused.problems.values()):

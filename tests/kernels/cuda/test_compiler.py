@@ -17,7 +17,7 @@ pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 ex
 from sdcli.kernels.cuda.runtime.compiler import Compiler
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
-SMALL = Kernel.of("join_splits.cu", "join_splits", "Product")
+SMALL = Kernel.of("join_splits.cu", "join_splits", "Product", 2)
 
 
 def variants(card):

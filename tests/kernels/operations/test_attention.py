@@ -3,7 +3,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from sdcli.kernels.graph import attention, mean
+from sdcli.kernels.graph import attention, mean, score_scale
 from tests.kernels.support import assert_within, half_summing, normal, rounding, run, summing, table
 
 
@@ -18,6 +18,7 @@ class Case(NamedTuple):
     deviation: float = 1.5  # of queries and keys
     mean: float = 0.0  # of queries, and minus that of keys
     tied: bool = False  # the keys are the values
+    in_base_2: bool = False  # the gain makes q k^T a power of 2
 
 
 ROWS = {
@@ -35,12 +36,18 @@ ROWS = {
     "causal-diagonal-in-later-tiles": Case(1, (1, 150), 150, 1, 16, causal=True),
     "each-row-has-its-own-key-count": Case(3, (3, 5), 154, 2, 40, key_counts=(77, 154, 1)),
     "later-tiles-pass-the-level-of-some-rows": Case(1, (4, 9), 500, 2, 40, deviation=3),
+    "base-2-with-key-counts": Case(3, (3, 5), 154, 2, 40, key_counts=(77, 154, 1), deviation=0.5, in_base_2=True),
+    "base-2-with-a-rising-level": Case(1, (9, 30), 500, 2, 40, in_base_2=True),
+    "base-2-far-below-zero": Case(1, (2, 5), 140, 2, 40, deviation=0.25, mean=8, in_base_2=True),
+    "base-2-in-the-millions": Case(1, (4, 5), 140, 1, 40, deviation=400, in_base_2=True),
+    "keys-in-two-halves": Case(2, (7, 10), 166, 1, 512, tied=True),
     "scores-in-the-millions": Case(1, (4, 5), 140, 1, 64, deviation=1000),
     "scores-in-the-millions-with-a-head-of-512": Case(1, (2, 5), 70, 1, 512, deviation=1000),
     "keys-past-the-end-outscore-real-ones": Case(1, (2, 5), 21, 2, 16, deviation=0.25, mean=8),
 }
 LARGE = {
     "sd1-self-attention": Case(2, (33, 25), 825, 8, 40),
+    "sd1-self-attention-in-base-2": Case(2, (64, 64), 825, 8, 40, deviation=0.8, in_base_2=True),
     "sdxl-long-prompt": Case(2, (32, 32), 231, 10, 64, key_counts=(77, 231)),
     "sd1-middle": Case(2, (16, 16), 256, 8, 160),
     "vae": Case(1, (33, 50), 1650, 1, 512),
@@ -74,9 +81,10 @@ def assert_attends(backend, case, precision):
     q = (q / 64).astype(np.float16).astype(float) * 64 if case.tied else q
     v = k if case.tied else normal(2, k.shape)
     counts = [np.reshape(case.key_counts, (-1, 1, 1, 1))] if case.key_counts else []
+    factor = 1 / score_scale(case.size) if case.in_base_2 else 1
 
     def layer(q, k, v, key_counts=None):
-        v, gain = (k, 64) if case.tied else (v, 1)
+        v, gain = (k, 64) if case.tied else (v, factor)
         return attention(q, k, v, heads=case.heads, causal=case.causal, gain=gain, key_counts=key_counts)
 
     got = run(backend, layer, q / 64 if case.tied else q, k, v, *counts, precision=precision)
@@ -84,7 +92,7 @@ def assert_attends(backend, case, precision):
     visible = np.arange(case.keys) < (counts[0] if counts else case.keys)
     if case.causal:
         visible = visible & np.tri(case.keys, dtype=bool)
-    assert_within(got, *expected(backend, q, k, v, case.heads, visible, precision))
+    assert_within(got, *expected(backend, q * factor, k, v, case.heads, visible, precision))
 
 
 @table(ROWS, LARGE)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sdcli.kernels.backend import Stage
+from sdcli.kernels.cuda.plan.int8 import WIDEST_ROW
 from sdcli.kernels.graph import Graph, conv2d, group_norm, layer_norm, linear, placeholder, silu
 from sdcli.kernels.weights import LowRank
 from tests.kernels import reference
@@ -30,11 +31,9 @@ CONV = {  # input's shape, output channels, padding
 }
 
 
-@pytest.fixture
-def backend(backend):
-    if backend.name != "CPU":
-        pytest.skip("only NumPy has eight-bit products")
-    return backend
+@pytest.fixture(autouse=True)
+def every_eligible_layer(monkeypatch):
+    monkeypatch.setattr("sdcli.kernels.cuda.plan.int8.gains", lambda *_: True)
 
 
 def quantize(x, axes):
@@ -60,8 +59,10 @@ def expected(backend, x, w, bias=0.0, padding=0):
     error = 8 * SUM_ULP * 127
     exact = product(np.rint(rows), np.rint(taps))
     doubt = product(ties(rows, error + rounding(backend, 127)), abs(taps) + 1)
-    doubt += product(abs(rows) + 1, ties(taps, error))
-    return exact + bias, doubt + 16 * SUM_ULP * abs(exact) + rounding(backend, abs(exact) + abs(bias))
+    doubt += product(abs(rows) + 1, ties(taps, error + rounding(backend, 127)))
+    return exact + bias, doubt + 16 * SUM_ULP * abs(exact) + rounding(
+        backend, 3 * abs(exact) + abs(bias)
+    )  # and both scales
 
 
 def with_outliers(seed, shape):
@@ -124,9 +125,10 @@ def test_a_lora_is_applied_before_rounding(backend):
     assert_within(got, *expected(backend, x, w + 0.5 * up @ down))
 
 
-def test_sums_are_exact_at_the_greatest_depth(backend):
-    """SDXL's deepest has 23,040 terms. Here the halves pass 2^27, and cancel but for one small term."""
-    rng, half = np.random.default_rng(0), 23040 // 2
+def test_sums_are_exact_at_the_greatest_depth(backend, monkeypatch):
+    """The halves pass what float32 counts exactly, and cancel but for one small term."""
+    monkeypatch.setattr("sdcli.kernels.cuda.plan.choose._splits", lambda *_: {1})  # those are joined as floats
+    rng, half = np.random.default_rng(0), (23040 if backend.name == "CPU" else WIDEST_ROW) // 2
     rows, columns, order = rng.integers(100, 128, (3, half)), rng.integers(100, 128, (32, half)), rng.permutation(half)
     rows, columns = np.hstack([rows, rows[:, order]]), np.hstack([columns, -columns[:, order]])
     columns[:, np.argmin(columns[0, :half])] -= 1

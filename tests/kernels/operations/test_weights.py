@@ -189,7 +189,7 @@ def uploaded(backend, stored):
     """The stored bytes as the card has them, once loaded."""
     device, matrix = (
         backend._device,
-        Matrix.of((Conv(Weight(stored), None, 1, Padding()),), None, None, *[False] * 4, 64),
+        Matrix.of((Conv(Weight(stored), None, 1, Padding()),), None, None, *[False] * 4, 64, False, False),
     )
     for kernel in packing_kernels([matrix]):
         device.prepare(kernel)

@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 
+from sdcli.bench.check import INT8_TOLERANCE
 from sdcli.bench.variants import Layers
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
@@ -71,8 +72,9 @@ def results(backend, plan, inputs, stage="test"):
     return {name: backend.download(array) for name, array in outputs.items()}
 
 
-def assert_equals_unfused(got, graph, inputs):
+def assert_equals_unfused(got, graph, inputs, precision="fp16"):
     """Each operation may add a rounding at the size of the largest value, and those add up like a random walk."""
     cpu = open_cpu()
-    for name, want in results(cpu, cpu.plan({"test": Stage(graph)}), inputs).items():
-        assert_within(got[name], want, HALF_ULP * np.sqrt(len(graph.tensors)) * np.abs(want).max())
+    share = INT8_TOLERANCE if precision == "int8" else HALF_ULP * np.sqrt(len(graph.tensors))
+    for name, want in results(cpu, cpu.plan({"test": Stage(graph, precision=precision)}), inputs).items():
+        assert_within(got[name], want, share * np.abs(want).max())

@@ -14,7 +14,7 @@ from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS, Card, tensor_rates
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.stage import FusedGraph
 from sdcli.kernels.cuda.plan.tiling import Choice
-from sdcli.kernels.devices import offline_planner
+from sdcli.kernels.devices import offline_planner, open_cpu
 from sdcli.models.load import load_model
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
 from tests.kernels.support import weight
@@ -30,7 +30,9 @@ def check(backend, graph, pick):
 
 @cache
 def cases_of(card):
-    graphs = {name: graph for name, graph in variants.products() if name in ("residual", "upsampling", "linear")}
+    graphs = {
+        name: graph for name, graph in variants.products() if name in ("residual", "plain", "upsampling", "linear")
+    }
     return list(variants.cases_of(card, graphs.items(), every_choice=True))
 
 
@@ -43,7 +45,18 @@ def test_tile(cuda, tile):
         pytest.skip("another card's tile")
     for seed, case in enumerate(cases):
         inputs, plan = inputs_of(case.plan.graph, seed), JobPlan({"test": case.plan}, {"test": 0})
-        assert_equals_unfused(results(cuda, plan, inputs), case.plan.graph, inputs)
+        assert_equals_unfused(results(cuda, plan, inputs), case.plan.graph, inputs, case.precision)
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_sensitive_last_convolution_is_never_rounded_to_fp16(cuda, stacks, monkeypatch):
+    monkeypatch.setattr(fuse, "STACKED_ELEMENTS", 0 if stacks else 2**40)
+    blocks, x = Blocks(), ops.placeholder("x", (2, 15, 19, 72))
+    out = ops.conv2d(x, blocks.matrix(4, 72, 3, 3), blocks.vector(4), padding=1, sensitive=True)
+    graph = ops.Graph({"first": out[:1], "second": out[1:], "read again": ops.silu(out)})
+    got, want = (results(each, each.plan({"test": Stage(graph)}), inputs_of(graph)) for each in (cuda, open_cpu()))
+    assert_equals_unfused(got, graph, inputs_of(graph))
+    assert max(abs(got[name] - want[name]).max() for name in ("first", "second")) < 2e-5  # fp16 would be 1e-3 off
 
 
 @pytest.mark.parametrize("method", ["direct", "implicit"])

@@ -16,7 +16,7 @@ def test_each_pass_does_something_and_keeps_the_result(cuda, count, monkeypatch)
     scaled = scale(blocks.linear(placeholder("hint", (1, 1, 8, 16)), 16), factor)  # as a ControlNet's outputs are
     graph = Graph({**blocks.unet().outputs, "scaled": scaled})
     monkeypatch.setattr(fuse, "STACKED_ELEMENTS", 0)
-    monkeypatch.setattr(stage, "fusions_for", lambda method: FUSIONS[:count])
+    monkeypatch.setattr(stage, "fusions_for", lambda *_: FUSIONS[:count])
     plan = JobPlan({"test": stage.FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest}, {"test": 0})
 
     assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
