@@ -62,14 +62,13 @@ class Drawer:
         waiting = deque(islice(alike, MAX_BATCH_SIZE))
         size = self._size(waiting[0], len(waiting))
         with ThreadPoolExecutor(1) as ahead:
+            prepare([*islice(waiting, size)], size, ahead)
             while waiting:
                 drawings = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-                preparing = ahead.submit(prepare, [*islice(waiting, size)], size) if waiting else None
+                prepare([*islice(waiting, size)], size, ahead)
                 for outcome in self._draw(drawings, size):
                     yield outcome
                     waiting += islice(alike, 1)  # settled while the card decodes the next picture
-                if preparing:
-                    preparing.result()
 
     def _size(self, first: Drawing, count: int) -> int:
         with failing(first):

@@ -1,7 +1,8 @@
 """Pictures that share the card: which may, how many should, and how their steps run side by side."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from math import ceil
@@ -101,13 +102,12 @@ def as_failure(error: Error | MemoryError) -> Error:
     return error if isinstance(error, Error) else Error(OUT_OF_MEMORY)
 
 
-def prepare(members: Sequence[Member], size: int) -> None:
-    """The host's part of a later group's work. Any error is left for its turn, where it fails the right pictures."""
-    members = [*members, *[members[-1]] * (size - len(members))]  # as a joint step fills them
+def prepare(members: list[Member], size: int, pool: Executor) -> None:
+    """Starts the host's part of a group's work. Its errors come in their steps' turns."""
+    members = members + members[-1:] * (size - len(members))  # as a joint step fills them
     states = [State(member.seed, member.subseed) for member in members]
-    with suppress(Error, MemoryError):
-        for steps in zip(*(member.job.steps for member in members), strict=True):
-            steps[0].prepare([*zip(steps, states, strict=True)])
+    for steps in zip(*(member.job.steps for member in members), strict=True):
+        steps[0].prepare([*zip(steps, states, strict=True)], pool)
 
 
 class Group:

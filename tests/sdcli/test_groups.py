@@ -63,7 +63,7 @@ def test_each_picture_is_what_it_is_alone(demo, in_threes, settings):
         assert report.device == "CPU" and report.memory["peak_mib"] >= alone.report.memory["peak_mib"]
 
 
-def test_a_later_groups_noise_is_drawn_once_and_on_another_thread(in_threes, monkeypatch):
+def test_a_groups_noise_is_drawn_once_and_on_another_thread(in_threes, monkeypatch):
     calls, draws = [], sample.joint_draws
 
     def noted(rng, seeds, cells):
@@ -72,7 +72,7 @@ def test_a_later_groups_noise_is_drawn_once_and_on_another_thread(in_threes, mon
 
     monkeypatch.setattr(sample, "joint_draws", noted)
     in_threes.generate(Request(**SMALL, prompt="a fox", seed=1, batch_count=5))
-    assert sorted(calls) == [((1, 2, 3), True), ((4, 5, 5), False)]
+    assert sorted(calls) == [((1, 2, 3), False), ((4, 5, 5), False)]
 
 
 def test_only_prompts_of_one_form_share_the_card(demo, in_threes):

@@ -1,7 +1,8 @@
 """One pass of the sampler."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -32,6 +33,7 @@ _PER_PICTURE = frozenset({"latent", "context", "key_counts", "vector"})
 
 _Row = tuple[Text, int]  # a text, and the chunks that it is stretched to
 _Seeds = tuple[tuple[int, ...], tuple[int, ...]]  # of a group's pictures, then their subseeds
+_Noise = tuple[Floats, Iterator[Floats]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Sample(JointStep):
     category = "sampling"
     name: str
     of: Pass
+    _prepared_noise: dict[_Seeds, Future[_Noise]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def _rows(self) -> int:
@@ -102,13 +105,9 @@ class Sample(JointStep):
         other_runs = len(self._distinct_runs) - 1
         return 4 * (latents + other_runs * self._rows * (self._tokens + 2) * of.model.architecture.unet.context)
 
-    @cached_property
-    def _prepared_noise(self) -> dict[_Seeds, tuple[Floats, Iterator[Floats]]]:
-        return {}
-
-    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
+    def prepare(self, members: Sequence[tuple[Self, State]], pool: Executor) -> None:
         seeds = _seeds_of(members)
-        self._prepared_noise[seeds] = self._noise(*seeds, self.of.schedule())
+        self._prepared_noise[seeds] = pool.submit(lambda: self._noise(*seeds, self.of.schedule()))
 
     def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
         of, backend, schedule, count = self.of, runner.backend, self.of.schedule(), len(members)
@@ -117,7 +116,7 @@ class Sample(JointStep):
         start = _joined([state.values for state in states])
         denoiser = self._denoiser(members, start, runner)
         prepared = self._prepared_noise.pop(seeds, None)
-        first, noise = prepared or self._noise(*seeds, schedule)
+        first, noise = prepared.result() if prepared else self._noise(*seeds, schedule)
         process = samplers.Process(
             denoiser,
             denoiser.unguided,
@@ -140,9 +139,7 @@ class Sample(JointStep):
             for state, latent in zip(states, latents, strict=False)
         ]
 
-    def _noise(
-        self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule
-    ) -> tuple[Floats, Iterator[Floats]]:
+    def _noise(self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule) -> _Noise:
         """For one picture after another on the first axis: the noise to start from, and that of the steps."""
         request, cells = self.of.request, self.of.cells
         draws = joint_draws(request.rng, seeds, cells)

@@ -1,7 +1,8 @@
 """From the prompts' tokens to what the UNet is told about each."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -26,6 +27,7 @@ class EncodeText(QueuedStep):
     name: str
     of: Pass
     second: Pass | None = None  # on the same model
+    _prepared: list[Future[dict[str, Floats]]] = field(default_factory=list, init=False, compare=False)  # one at most
 
     @cached_property
     def _texts(self) -> list[Text]:
@@ -42,16 +44,16 @@ class EncodeText(QueuedStep):
         graph = graphs(self.of.model.networks["text"], len(self._tokens), self.of.request.clip_skip)
         return {self.name: Stage(graph(), precision="fp32-sums")}
 
-    @cached_property
     def _inputs(self) -> dict[str, Floats]:
         return self.of.model.text_inputs([*self._tokens.values()])
 
-    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
-        for step, _seeds in members:
-            _ = step._inputs
+    def prepare(self, members: Sequence[tuple[Self, State]], pool: Executor) -> None:
+        for step, _ in members:
+            if not step._prepared:
+                step._prepared.append(pool.submit(step._inputs))
 
     def start(self, state: State, runner: Runner) -> Callable[[], State]:
-        outputs = runner.start_call(self.name, **self._inputs)
+        outputs = runner.start_call(self.name, **self._prepared[0].result() if self._prepared else self._inputs())
         return lambda: self._with_prompts(state, outputs())
 
     def _with_prompts(self, state: State, outputs: Mapping[str, Floats]) -> State:
