@@ -100,7 +100,10 @@ class Plan(Protocol):
 
 class Program(Protocol):
     def __call__(self, **inputs: Array) -> dict[str, Array]:
-        """Start a run. Work on step-invariant inputs is reused while they are the same objects as last time."""
+        """Start a run. Work on step-invariant inputs is reused while they are the same objects as last time.
+
+        An input that serves one run may be NumPy's own, which saves uploading it first.
+        """
 
     def profile(self, **inputs: Array) -> list[tuple[Layer, float]]:
         """Each layer with its measured milliseconds."""

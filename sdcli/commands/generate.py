@@ -130,7 +130,7 @@ def _draw(
         if isinstance(event, ProgressEvent):
             bar.at_once = len(event.requests)
             bar(event.task, event.done, event.total)
-            if event.task == "sampling" and isinstance(place, Here):
+            if event.task == "sampling" and event.done and isinstance(place, Here):
                 place.tidy_up()
         if listen:
             listen(event)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
@@ -56,7 +57,7 @@ class Runner:
     pictures: int = 1  # that the stages of joint steps take at once
 
     def start(self, stage: str, **inputs: Floats) -> dict[str, Array]:
-        return self.programs[stage](**{name: self.backend.upload(values) for name, values in inputs.items()})
+        return self.programs[stage](**{name: np.ascontiguousarray(x, np.float32) for name, x in inputs.items()})
 
     def call(self, stage: str, **inputs: Floats) -> dict[str, Floats]:
         return self._finite(stage, {name: self.backend.download(x) for name, x in self.start(stage, **inputs).items()})
@@ -102,8 +103,8 @@ class Step:
         """How often it runs that stage for one picture."""
         return 1
 
-    def prepare(self, members: Sequence[tuple[Self, State]]) -> None:
-        """May do the host's part for a group, on another thread and before its turn. The states hold only seeds."""
+    def prepare(self, members: Sequence[tuple[Self, State]], pool: Executor) -> None:
+        """May give the pool the host's part of a group's work, ahead of its turn. The states hold only seeds."""
 
     def run(self, state: State, runner: Runner) -> State:
         raise NotImplementedError

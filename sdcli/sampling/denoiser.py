@@ -45,7 +45,7 @@ class Denoiser:
 
     def __call__(self, x: Array, sigma: float) -> Array:
         mix, self._latest = self.backend.weighted_sum, None
-        timestep = self.backend.upload(np.full((1, 1, 1, 1), self.levels.timestep(sigma), np.float32))
+        timestep = np.full((1, 1, 1, 1), self.levels.timestep(sigma), np.float32)
         latent, terms = mix((1 / hypot(sigma, 1), x)), []
         for unet, inputs, weights in self.guides(self.calls):
             outputs = unet(latent=latent, timestep=timestep, **inputs)

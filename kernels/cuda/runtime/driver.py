@@ -2,11 +2,10 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import cupy
 from cupy.cuda import Event, runtime
@@ -23,21 +22,26 @@ from sdcli.kernels.host import available_bytes
 
 OLDEST_ARCH = 75
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
-@contextmanager
-def _our_errors() -> Iterator[None]:
-    try:
-        yield
-    except runtime.CUDARuntimeError as error:
-        raise failure(str(error), error.status) from error
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise failure(str(error), cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY) from error
+
+def _our_errors(call: Callable[_P, _T]) -> Callable[_P, _T]:
+    def translated(*arguments: _P.args, **options: _P.kwargs) -> _T:
+        try:
+            return call(*arguments, **options)
+        except runtime.CUDARuntimeError as error:
+            raise failure(str(error), error.status) from error
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise failure(str(error), cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY) from error
+
+    return translated
 
 
 class Driver:
     """A subclass may replace `card` and `compiler` before its first kernel is prepared."""
 
-    @_our_errors()
+    @_our_errors
     def __init__(self, index: int, arch: str | None) -> None:
         native, self._driver_version = _describe(index), driver_version()
         if native.arch < OLDEST_ARCH:
@@ -56,23 +60,23 @@ class Driver:
         self._early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._early.value.programmaticStreamSerializationAllowed = 1
 
-    @_our_errors()
+    @_our_errors
     def enter(self) -> None:
         self._gpu.use()
 
-    @_our_errors()
+    @_our_errors
     def free_bytes(self) -> int:
         # Where the card shares the host's memory, CUDA counts the page cache as taken.
         free = available_bytes() if _attribute(self._gpu.id, "INTEGRATED") else runtime.memGetInfo()[0]
         return int(free + sum(pool.total_bytes() for pool in self._pools.values()))
 
-    @_our_errors()
+    @_our_errors
     def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
         """Not from CuPy's pools, which keep what is freed and round pinned memory up to a power of two."""
         memory: Allocation = _pinned(nbytes) if on_host else cupy.cuda.Memory(nbytes)
         return memory
 
-    @_our_errors()
+    @_our_errors
     def empty(self, shape: tuple[int, ...]) -> Array:
         nbytes = 4 * prod(shape)
         array: Array = cupy.ndarray(shape, cupy.float32, self._pools[nbytes].malloc(nbytes))
@@ -83,22 +87,22 @@ class Driver:
             raise ValueError("that is no contiguous array of this GPU")
         return int(array.data.ptr)
 
-    @_our_errors()
+    @_our_errors
     def free_idle_arrays(self) -> None:
         with self._gpu:  # the garbage collector may call this amid another GPU's work
             while self._pools:  # an array that outlives its pool frees its own memory
                 self._pools.popitem()[1].free_all_blocks()
 
-    @_our_errors()
+    @_our_errors
     def copy(self, target: int, source: int, nbytes: int) -> None:
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._stream.ptr)
 
-    @_our_errors()
+    @_our_errors
     def prefetch(self, target: int, source: int, nbytes: int) -> Action:
         self._prefetch_stream.wait_event(self._stream.record(Event(disable_timing=True)))
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self._prefetch_stream.ptr)
         arrived = self._prefetch_stream.record(Event(disable_timing=True))
-        return _our_errors()(lambda: self._stream.wait_event(arrived))
+        return _our_errors(lambda: self._stream.wait_event(arrived))
 
     def prepare(self, kernel: Kernel) -> None:
         """Any launch of it may take all the shared memory of the real card."""
@@ -125,7 +129,7 @@ class Driver:
         pointers = (ctypes.c_char_p * 1)(argument)
         checked(cu.cuLaunchKernelEx(config, self.functions[launch.kernel], ctypes.addressof(pointers), 0))
 
-    @_our_errors()
+    @_our_errors
     def capture(self, work: Action) -> Action:
         self._stream.begin_capture()
         try:
@@ -133,9 +137,9 @@ class Driver:
         finally:
             graph = self._stream.end_capture()
         graph.upload(self._stream)
-        return _our_errors()(lambda: graph.launch(self._stream))
+        return _our_errors(lambda: graph.launch(self._stream))
 
-    @_our_errors()
+    @_our_errors
     def milliseconds(self, work: Action) -> float:
         start = self._stream.record()
         work()
@@ -143,12 +147,12 @@ class Driver:
         end.synchronize()
         return float(cupy.cuda.get_elapsed_time(start, end))
 
-    @_our_errors()
+    @_our_errors
     def record_event(self) -> Action:
         event = self._stream.record(Event(disable_timing=True))
-        return _our_errors()(lambda: event.synchronize())
+        return _our_errors(lambda: event.synchronize())
 
-    @_our_errors()
+    @_our_errors
     def synchronize(self) -> None:
         self._stream.synchronize()
 

@@ -286,7 +286,7 @@ class CudaBackend(CudaPlanner):
     def _launch(self, launch: Launch) -> None:
         if launch.kernel not in self._kernels:
             self._prepare([launch.kernel])
-        self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map), early=False)
+        self._device.launch(launch, encode(launch, lambda at: at.offset, self._device.encode_map))
 
     def synchronize(self) -> None:
         self._device.enter()

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 
+import numpy as np
+
 from sdcli.kernels.backend import Array, Layer
 from sdcli.kernels.cuda.plan.launch import Address, Block, Launch
 from sdcli.kernels.cuda.plan.stage import StagePlan
@@ -62,9 +64,16 @@ class CudaProgram:
             if array.shape != view.shape:
                 raise ValueError(f"{name} must have the shape {view.shape}, not {array.shape}")
             if stale or name not in self._plan.step_invariant:
-                self._device.copy(self._resolve(view.data), self._device.address_of(array), 4 * prod(view.shape))
+                self._copy(self._resolve(view.data), array)
         self._step_invariant = {name: inputs[name] for name in self._plan.step_invariant}
         return stale
+
+    def _copy(self, target: int, array: Array) -> None:
+        if isinstance(array, np.ndarray):
+            values = np.ascontiguousarray(array, np.float32)
+            self._device.copy(target, values.ctypes.data, values.nbytes)
+        else:
+            self._device.copy(target, self._device.address_of(array), 4 * prod(array.shape))
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
         if self._copy_inputs(inputs):
