@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _SIGNATURE_BYTES, _PAETH = 8, 4
-_BAND_BYTES = 1 << 17  # filtered at a time, so that the temporaries stay in the cache
+_BAND_BYTES = 1 << 19  # filtered at a time: few enough for the cache, and enough that threads seldom swap the GIL
 
 
 def encode(image: Image.Image, **options: Any) -> bytes:
@@ -36,15 +36,21 @@ def _deflated(image: Image.Image) -> Iterator[bytes]:
     rows = max(1, _BAND_BYTES // (image.width * channels))
     for top in range(0, image.height, rows):
         band = image.crop((-1, top - 1, image.width, min(top + rows, image.height)))  # zeros lie outside, as in PNG
-        yield deflater.compress(_filtered(np.asarray(band).reshape(band.height, -1), channels).tobytes())
+        yield deflater.compress(_filtered(np.asarray(band).reshape(band.height, -1), channels).data)
     yield deflater.flush()
 
 
 def _filtered(band: NDArray[np.uint8], channels: int) -> NDArray[np.uint8]:
     """Paeth's filter: each byte less the neighbour that is nearest to left + above - corner."""
     left, above, corner = band[1:, :-channels], band[:-1, channels:], band[:-1, :-channels]
-    across, down = above.astype(np.int16) - corner, left.astype(np.int16) - corner
-    to_left, to_above, to_corner = abs(across), abs(down), abs(across + down)
+    to_left, to_above, to_corner = distances = np.empty((3, *left.shape), np.int16)
+    np.subtract(above, corner, to_left, dtype=np.int16)
+    np.subtract(left, corner, to_above, dtype=np.int16)
+    np.add(to_left, to_above, to_corner)
+    np.abs(distances, distances)
     nearest = above + (corner - above) * (to_corner < to_above)  # several times faster than np.where
-    nearest += (left - nearest) * (to_left <= np.minimum(to_above, to_corner))
-    return np.column_stack([np.full(len(left), _PAETH, np.uint8), band[1:, channels:] - nearest])
+    nearest += (left - nearest) * (to_left <= np.minimum(to_above, to_corner, out=to_corner))
+    rows = np.empty((len(left), 1 + left.shape[1]), np.uint8)
+    rows[:, 0] = _PAETH
+    np.subtract(band[1:, channels:], nearest, rows[:, 1:])
+    return rows
