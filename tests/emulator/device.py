@@ -120,6 +120,9 @@ class Emulator:
         self.peak_bytes = max(self.peak_bytes, self.held_bytes())
         return allocation
 
+    def pin(self, nbytes):
+        return self.allocate(nbytes, on_host=True)
+
     def empty(self, shape):
         return np.asarray(self.allocate(4 * prod(shape))).view(np.float32).reshape(shape)
 

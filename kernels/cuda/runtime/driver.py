@@ -1,8 +1,12 @@
 """A real GPU. CuPy has its memory, streams and graphs; cuda-bindings loads and launches the kernels."""
 
 import ctypes
+import mmap
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, ParamSpec, TypeVar
@@ -21,6 +25,7 @@ from sdcli.kernels.errors import DeviceError, PinningFailed
 from sdcli.kernels.host import available_bytes
 
 OLDEST_ARCH = 75
+_PORTABLE_AND_MAPPED = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -75,6 +80,12 @@ class Driver:
         """Not from CuPy's pools, which keep what is freed and round pinned memory up to a power of two."""
         memory: Allocation = _pinned(nbytes) if on_host else cupy.cuda.Memory(nbytes)
         return memory
+
+    def pin(self, nbytes: int) -> Allocation:
+        if sys.platform == "linux" and _attribute(self._gpu.id, "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
+            with suppress(OSError, runtime.CUDARuntimeError):
+                return _Registered(nbytes)
+        return self.allocate(nbytes, on_host=True)
 
     @_our_errors
     def empty(self, shape: tuple[int, ...]) -> Array:
@@ -182,6 +193,25 @@ def _encoded_map(version: int, address: int, *dimensions: tuple[int, ...]) -> by
     if version <= 13010 and extent < 2**17:
         data[10] &= ~0x20  # these drivers set a bit that is wrong for small tensors; CUTLASS clears it too
     return bytes(data)
+
+
+class _Registered:
+    """While the driver faults pages in, no other thread can map memory, as Python does all the time. So we do it."""
+
+    def __init__(self, nbytes: int) -> None:
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_DONTFORK)  # or a write after a fork would go to a copy that the card does not see
+        pages.madvise(mmap.MADV_HUGEPAGE)
+        self.ptr, self.size = ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes
+        ctypes.memset(self.ptr, 0, nbytes)
+        runtime.hostRegister(self.ptr, nbytes, _PORTABLE_AND_MAPPED)
+        weakref.finalize(self, self._release, self.ptr, pages).atexit = False
+
+    @staticmethod
+    def _release(address: int, pages: mmap.mmap) -> None:
+        with suppress(runtime.CUDARuntimeError):  # a GPU that has failed refuses every call
+            runtime.hostUnregister(address)
+        pages.close()
 
 
 def _pinned(nbytes: int) -> Any:

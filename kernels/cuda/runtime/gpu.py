@@ -31,6 +31,9 @@ class Gpu(Protocol):
     def allocate(self, nbytes: int, on_host: bool = False) -> Allocation:
         """Kernels and copies can reach either kind of memory. Synchronize before dropping it."""
 
+    def pin(self, nbytes: int) -> Allocation:
+        """Host memory like `allocate`'s, if the host surely has that much. Other threads go on meanwhile."""
+
     def empty(self, shape: tuple[int, ...]) -> Array:
         """A float32 array. It may be dropped while work on it is pending."""
 

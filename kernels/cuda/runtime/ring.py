@@ -24,7 +24,7 @@ SMALL_BYTES = 32 << 10  # copied at once, without giving that lock up
 
 
 class RingMemory:
-    """Kept between loads, since pinning a byte takes twenty times as long as sending it."""
+    """Kept between loads, since pinning a byte takes many times as long as sending it."""
 
     def __init__(self, device: Gpu) -> None:
         self._device, self._lock = device, Lock()
@@ -38,7 +38,7 @@ class RingMemory:
                 self._pinned = None  # the old one goes first
                 self._device.enter()
                 try:
-                    self._pinned = self._device.allocate(size, on_host=True)
+                    self._pinned = self._device.pin(size)
                 except PinningFailed:
                     self._pinned = self._device.allocate(SMALLEST_RING, on_host=True)
             return self._pinned
