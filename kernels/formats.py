@@ -36,8 +36,10 @@ def _e4m3_values() -> NDArray[np.float32]:
 def decode(format: str, data: NDArray[np.uint8]) -> NDArray[np.float32]:
     """The flat values of whole blocks."""
     match format:
-        case "F64" | "F32" | "F16":
-            return np.require(data.view(f"<f{BLOCKS[format][1]}"), np.float32, "A")
+        case "F32":
+            return np.require(data.view("<f4"), np.float32, "A")
+        case "F64" | "F16":
+            return data.view(f"<f{BLOCKS[format][1]}").astype(np.float32)
         case "BF16":
             return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
         case "F8_E5M2":

@@ -9,7 +9,7 @@ from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.twins import Twins
 from sdcli.kernels.cuda.runtime.executor import CudaBackend
-from sdcli.kernels.weights import Kronecker, LowRank, Weight
+from sdcli.kernels.weights import Kronecker, LowRank, Stored, Weight
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, chain, inputs_of, results
 
 
@@ -22,7 +22,7 @@ def rebuilt(graph, change):
     return ops.Graph({name: tensors[tensor] for name, tensor in graph.outputs.items()})
 
 
-def with_lora(graph, strength, rank=2):
+def with_lora(graph, strength, rank=2, vectors=True):
     """It changes the linear layers and the vectors."""
     rng = np.random.default_rng(0)
 
@@ -30,6 +30,8 @@ def with_lora(graph, strength, rank=2):
         def factor(*shape):
             return rng.normal(0, 0.1, shape).astype(np.float32)
 
+        if len(weight.shape) == 1 and not vectors:
+            return weight
         if len(weight.shape) == 1:
             return replace(weight, patches=(Kronecker(np.ones((1, 1), "f4"), factor(*weight.shape, 1), strength),))
         patch = LowRank(factor(weight.shape[0], rank), factor(rank, weight.shape[1]), strength)
@@ -54,6 +56,16 @@ def test_each_lora_gives_the_values_of_a_fresh_load(cuda, quantized):
         cuda.close()
         np.testing.assert_array_equal(values, run(cuda, graph))
     assert_equals_unfused({"out": in_turn[-1]}, graphs[-1], inputs_of(plain))
+
+
+def test_vectors_that_a_lora_leaves_alone_are_not_read_again(emulator, monkeypatch):
+    backend, plain = CudaBackend(emulator("sm_90")), Blocks().unet(4, 4, 32)
+    run(backend, plain)
+    patched = with_lora(plain, 1, vectors=False)
+    with monkeypatch.context() as patching:
+        patching.setattr(Stored, "values", None)
+        values = run(backend, patched)
+    assert_equals_unfused({"out": values}, patched, inputs_of(plain))
 
 
 @pytest.mark.parametrize("pictures", [1, 2])

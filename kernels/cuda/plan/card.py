@@ -29,7 +29,7 @@ class Card:
     def is_hopper(self) -> bool:
         return self.arch == 90
 
-    @property
+    @cached_property
     def launches_early(self) -> bool:
         """It has programmatic dependent launch."""
         return self.arch >= 90
@@ -38,7 +38,7 @@ class Card:
     def gains_by_half_sums(self) -> bool:
         return self.half_flop_per_clock > self.flop_per_clock
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         """The most that one block may have."""
         return {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}.get(self.arch, 99) * KIB

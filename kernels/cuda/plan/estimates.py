@@ -12,7 +12,10 @@ THIN_PATCH, THIN_TAP = 300, 40  # instructions of a warp
 
 def slowest(*times: float) -> float:
     """A smooth maximum (the 6-norm), for times that overlap, though never perfectly."""
-    return float(sum([time**6 for time in times]) ** (1 / 6))
+    total = 0.0
+    for time in times:
+        total += time**6
+    return float(total ** (1 / 6))
 
 
 def launch_us(card: Card) -> float:
@@ -35,18 +38,10 @@ def attention_us(card: Card, flop: int, scores: int) -> float:
     return 6 + products_us * (1 if card.flop_per_clock < 4096 or card.is_hopper else 2) + exponentials_us
 
 
-def moved_bytes(problem: Problem) -> int:
-    weights = problem.phases * problem.columns * (problem.source.channels * problem.taps + problem.shortcut_channels)
-    out = (
-        problem.phases * problem.out.rows * problem.out.channels * (0.5 if problem.gated else 1 + problem.has_residual)
-    )
-    return int(2 * (weights + out + problem.source.rows * (problem.source.channels + problem.shortcut_channels)))
-
-
 def product_us(card: Card, problem: Problem, choice: Choice) -> float:
     """The matrix kernel alone, over all bands."""
-    moving_us, problem = moved_bytes(problem) / card.bytes_per_us, choice.recast(problem)
-    tile, bands, costs = choice.tile, ceil_div(problem.out.height, choice.band or problem.out.height), card.costs
+    moving_us, problem = problem.moved_bytes / card.bytes_per_us, choice.recast(problem)
+    tile, bands, costs = choice.tile, choice.band_count(problem), card.costs
     blocks = ceil_div(choice.tiles(problem) * choice.splits, card.multiprocessors)  # of the busiest multiprocessor
     if tile.kernel == "thin":
         patch = THIN_PATCH + problem.taps * (THIN_TAP + 1024 * tile.columns / card.flop_per_clock)
@@ -77,11 +72,13 @@ def _hopper_clocks(card: Card, costs: HopperCosts, problem: Problem, choice: Cho
         extra = costs.gathered_row * tile.rows
 
     # A Winograd step is worth two plain ones, and reads four tiles of weights.
-    winograd = tile.is_winograd * (1 - shortcut_steps / all_steps)
-    products, tiles = 1 + winograd, 1 + 3 * winograd
+    products, tiles = 1.0, 1.0
+    if tile.is_winograd:
+        winograd = 1 - shortcut_steps / all_steps
+        products, tiles = 1 + winograd, 1 + 3 * winograd
+        extra += products * costs.winograd_step
     loaded, read = input_rows + tiles * tile.columns, products * tile.rows / 64 * (64 + tile.columns)
     multiplying = 128 * area * products / min(card.flop_per_clock, costs.rate)
-    extra += tile.is_winograd * products * costs.winograd_step
     step = slowest(multiplying, costs.shared_row * (read + loaded), costs.loaded_row * loaded) + costs.step + extra
     return first + waves * (steps * step + _epilogue(costs, problem, area)) + waves % 2 * steps * costs.lonely_step
 
@@ -128,7 +125,7 @@ def _portable_clocks(card: Card, costs: PortableCosts, problem: Problem, choice:
 def join_us(card: Card, problem: Problem, choice: Choice) -> float:
     problem = choice.recast(problem)
     splits_us = card.costs.joined_split * choice.splits / (card.mhz * SUSTAINED)
-    return len(choice.bands(problem)) * (splits_us + pass_us(card, 1.1 * choice.partial_bytes(problem)))
+    return choice.band_count(problem) * (splits_us + pass_us(card, 1.1 * choice.partial_bytes(problem)))
 
 
 def unfold_us(card: Card, problem: Problem, choice: Choice) -> float:

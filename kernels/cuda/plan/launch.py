@@ -1,7 +1,11 @@
-"""What a plan is made of. Addresses stay symbolic until the plan is loaded."""
+"""What a plan is made of. Addresses stay symbolic until the plan is loaded.
+
+A plan makes tens of thousands of these tuples, and `tuple.__new__` does so in half the time of their constructors.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -34,7 +38,7 @@ class Address(NamedTuple):
     offset: int = 0
 
     def plus(self, nbytes: int) -> Self:
-        return type(self)(self.block, self.offset + nbytes)
+        return tuple.__new__(type(self), (self.block, self.offset + nbytes))
 
 
 class View(NamedTuple):
@@ -60,12 +64,13 @@ class View(NamedTuple):
 
     @classmethod
     def _dense(cls, shape: Shape, pitch: int, itemsize: int) -> Self:
-        data = Address(Buffer(shape.rows * pitch * itemsize))
-        return cls(data, shape.pixels * pitch, shape.width * pitch, pitch, *shape)
+        batch, height, width, _ = shape
+        image = height * width * pitch
+        return cls(Address(Buffer(batch * image * itemsize)), image, width * pitch, pitch, *shape)
 
     @property
     def shape(self) -> Shape:
-        return Shape(*self[4:])
+        return tuple.__new__(Shape, self[4:])
 
     @property
     def is_flat(self) -> bool:
@@ -86,8 +91,8 @@ class View(NamedTuple):
         return self if count == self.height else self.part((0, first, 0, 0), self.shape._replace(height=count))
 
     def broadcast(self, shape: Shape) -> Self:
-        kept = [stride if size > 1 else 0 for stride, size in zip(self[1:4], self[4:7], strict=True)]
-        return type(self)(self.data, kept[0], kept[1], kept[2], *shape)
+        data, image, row, pixel, batch, height, width, _ = self
+        return type(self)(data, image * (batch > 1), row * (height > 1), pixel * (width > 1), *shape)
 
 
 class Moments(NamedTuple):
@@ -113,9 +118,9 @@ class TensorMap(NamedTuple):
     @classmethod
     def of(cls, data: Address, axes: list[tuple[int, int]], box: tuple[int, int, int, int], step: int = 1) -> Self:
         """`axes` are (size, stride in elements). A broadcast axis keeps only its first index."""
-        channels, a, b, c = [size if stride else 1 for size, stride in axes]
-        x, y, z = [2 * stride or 16 for _, stride in axes[1:]]
-        return cls(data, (channels, a, b, c), (x, y, z), box, (1, step, step, 1))
+        (channels, _), (a, x), (b, y), (c, z) = axes
+        sizes = channels, a if x else 1, b if y else 1, c if z else 1
+        return cls(data, sizes, (2 * x or 16, 2 * y or 16, 2 * z or 16), box, (1, step, step, 1))
 
 
 class Kernel(NamedTuple):
@@ -124,6 +129,7 @@ class Kernel(NamedTuple):
     argument: str  # the struct that it takes
 
     @classmethod
+    @lru_cache(1024, typed=True)
     def of(cls, file: str, name: str, argument: str, *parameters: int | str) -> Self:
         spelled = ", ".join(str(p).lower() if isinstance(p, bool) else str(p) for p in parameters)
         return cls(file, f"{name}<{spelled}>" if parameters else name, argument)
@@ -172,16 +178,18 @@ class Launch:
     def blocks(self) -> list[Block]:
         """All that it reads or writes."""
         found: list[Block] = [transfer.target for transfer in self.starts]
-        pending: list[Any] = [value for value in self.fields.values() if type(value) is not int]
+        pending: list[Any] = [value for value in self.fields.values() if type(value) in _MAY_NAME_BLOCKS]
         while pending:
             kind = type(value := pending.pop())
             if kind is Address:
                 found.append(value.block)
-            elif kind in (View, Moments, TensorMap):
+            elif kind is View or kind is TensorMap or kind is Moments:
                 found.append(value.data.block)
             elif kind in (list, dict):
                 pending += value.values() if kind is dict else value
         return found
 
+
+_MAY_NAME_BLOCKS = frozenset({Address, View, Moments, TensorMap, list, dict})
 
 Offsets = Mapping[Block, int]

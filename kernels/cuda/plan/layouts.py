@@ -1,6 +1,5 @@
 """How weights lie on the card. A layout names its sources and gives their places, without reading any of them."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -93,8 +92,9 @@ class Part:
     def offsets(self) -> list[int]:
         """Of the stored bytes, the codebook, the patches, and the end."""
         stored = self.weight.stored
-        sizes = [stored.nbytes + 64, codebook(stored.format).size, self.table.nbytes]  # a decoder may read past the end
-        return [0, *accumulate(round_up(size, ALIGNMENT) for size in sizes)]
+        book = round_up(stored.nbytes + 64, ALIGNMENT)  # a decoder may read past the end
+        table = book + round_up(codebook(stored.format).size, ALIGNMENT)
+        return [0, book, table, table + round_up(self.table.nbytes, ALIGNMENT)]
 
     @property
     def is_plain(self) -> bool:
@@ -156,8 +156,15 @@ class Matrix:
 
     def holding(self, convs: tuple[Conv, ...], shortcut: Conv | None, layer_norm: LayerNorm | None) -> "Matrix":
         """Other weights, packed the same way."""
-        packing = [getattr(self, field.name) for field in dataclasses.fields(self)[3:]]
-        return Matrix.of(convs, shortcut, layer_norm, *packing)
+        packing = [getattr(self, name) for name in self.__match_args__[3:]]
+        twin = Matrix.of(convs, shortcut, layer_norm, *packing)
+        if "_head" in vars(self) and twin._vectors == self._vectors:  # few LoRAs change those
+            vars(twin)["_head"] = self._head
+        return twin
+
+    @property
+    def _vectors(self) -> list[object]:
+        return [self.layer_norm, *[conv and conv.bias for conv in (*self.convs, self.shortcut)]]
 
     @property
     def stored(self) -> Stored:
@@ -213,7 +220,7 @@ class Matrix:
     def payload_offsets(self) -> list[int]:
         return [0, *accumulate(part.offsets[-1] for part in self.parts)]
 
-    @property
+    @cached_property
     def sums_at(self) -> int:
         return round_up(4 * (self.columns + WIDEST_TILE), ALIGNMENT)
 
@@ -221,7 +228,7 @@ class Matrix:
     def norm_at(self) -> int:
         return 2 * self.sums_at
 
-    @property
+    @cached_property
     def body_at(self) -> int:
         if self.layer_norm:
             return self.norm_at + NormVectors(self.layer_norm).nbytes
@@ -242,6 +249,10 @@ class Matrix:
 
     def head(self) -> Floats:
         """All before the body. The layer norm's share of the bias, and the sums, are added on the card."""
+        return self._head
+
+    @cached_property
+    def _head(self) -> Floats:
         head = np.zeros(self.body_at // 4, np.float32)
         for conv, part in zip((*self.convs, self.shortcut), self.parts, strict=False):
             if conv and conv.bias:

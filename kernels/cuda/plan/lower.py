@@ -169,7 +169,7 @@ class Lowering:
         return view.flattened()
 
     def _channels(self, x: View, first: int, count: int) -> View:
-        part = x.part((0, 0, 0, first), x.shape._replace(channels=count))
+        part = x.part((0, 0, 0, first), ops.Shape(*x[4:7], count))
         if first % 8 == 0 and (count % 8 == 0 or first + count == x.channels):
             return part
         aligned = View.halves(part.shape)
@@ -372,13 +372,13 @@ class Lowering:
             self._channel_moments[tensor] = ChannelMoments(moments, tensor.channels, 1, pairs)
 
         main = self._layer(
-            choice.method, _product_us(card, whole, choice), estimates.moved_bytes(whole), flop=whole.flop,
+            choice.method, _product_us(card, whole, choice), whole.moved_bytes, flop=whole.flop,
             detail=_describe(node, whole, choice), scratch=choice.scratch_bytes(problem),
             half_sums=choice.tile.math(card, problem) == "half_sums" or choice.tile.is_winograd,
         )  # fmt: skip
         if node.int8:
             flop = 2 * tensor.shape.rows * sum(prod(conv.weight.shape) for conv in node.convs)
-            floor_us = estimates.floor_us(card, flop // 2, estimates.moved_bytes(whole), True)
+            floor_us = estimates.floor_us(card, flop // 2, whole.moved_bytes, True)
             main = replace(main, flop=flop, floor_ms=floor_us / 1e3)
         layers, partials = [main], None
         if choice.splits > 1:

@@ -11,6 +11,7 @@ from sdcli.kernels.weights import Bytes, Decomposed, Factor, Hadamard, Kronecker
 
 HEADER = struct.Struct("2if2i4i")
 RESCALE = 3
+_FLOATS = {2: np.float16, 4: np.float32}
 
 
 class Entry(NamedTuple):
@@ -18,10 +19,6 @@ class Entry(NamedTuple):
     scale: float
     sizes: tuple[int, ...]
     arrays: list[Factor]
-
-    @property
-    def itemsize(self) -> int:
-        return max(array.itemsize for array in self.arrays)
 
 
 def _entries(patch: Patch) -> list[Entry]:
@@ -38,27 +35,28 @@ def _entries(patch: Patch) -> list[Entry]:
 
 class PatchTable:
     def __init__(self, patches: Sequence[Patch]) -> None:
-        self._entries = [(entry, [0] * 4) for patch in patches for entry in _entries(patch)]
+        entries = [entry for patch in patches for entry in _entries(patch)]
+        self._entries = [(entry, max([array.itemsize for array in entry.arrays]), [0] * 4) for entry in entries]
         self.nbytes = round_up(HEADER.size * len(self), 16)
-        for entry, offsets in self._entries:
+        for entry, itemsize, offsets in self._entries:
             for index, array in enumerate(entry.arrays):
                 offsets[index] = self.nbytes
-                self.nbytes += round_up(array.size * entry.itemsize, 16)
+                self.nbytes += round_up(array.size * itemsize, 16)
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def rescalings(self) -> dict[int, bool]:
         """The entries whose gains the card must work out, and whether each goes by channel."""
-        return {index: bool(entry.sizes[0]) for index, (entry, _) in enumerate(self._entries) if entry.kind == RESCALE}
+        return {index: bool(entry.sizes[0]) for index, (entry, *_) in enumerate(self._entries) if entry.kind == RESCALE}
 
     def pieces(self) -> Iterator[tuple[int, Bytes]]:
         """Each with its offset. Arrays stay views of their file where they can."""
         headers = [
-            HEADER.pack(entry.kind, entry.itemsize == 2, entry.scale, *entry.sizes, *offsets)
-            for entry, offsets in self._entries
+            HEADER.pack(entry.kind, itemsize == 2, entry.scale, *entry.sizes, *offsets)
+            for entry, itemsize, offsets in self._entries
         ]
         yield 0, np.frombuffer(b"".join(headers), np.uint8)
-        for entry, offsets in self._entries:
+        for entry, itemsize, offsets in self._entries:
             for array, offset in zip(entry.arrays, offsets, strict=False):
-                yield offset, np.ascontiguousarray(array, f"f{entry.itemsize}").reshape(-1).view(np.uint8)
+                yield offset, np.ascontiguousarray(array, _FLOATS[itemsize]).reshape(-1).view(np.uint8)

@@ -33,8 +33,10 @@ def multiply(
     channels = tuple([source.channels for source in sources])
     walk = _walk(card, problem, choice, channels, len(windowed), out.batch, cells)
     stride, patches, items = walk["stride"], walk["patches"], walk["items"]
-    fields = {**fields, **walk, **_read_by_threads(addends), "sources": sources, "partials": partials, "out": out}
+    fields = {**fields, **walk, "sources": sources, "partials": partials, "out": out}
     fields |= dict(in_runs=cells.in_runs, run_width=out.width if cells.in_runs else 2**30)
+    if addends and tile.kernel != "hopper":
+        fields |= _read_by_threads(addends)
     variant = f"Form::{tile.form}", f"Math::{tile.math(card, problem)}"
 
     if tile.kernel == "thin":
@@ -51,7 +53,8 @@ def multiply(
         fields |= dict(in_one_box=in_one_box, weights_pass=items <= card.multiprocessors or walk["rows_are_minor"])
         padding = cast(int, fields.get("pad_left", 0)), cast(int, fields.get("pad_top", 0))
         maps = [_runs(x, 64, out, stride, padding) if cells.in_runs else _boxes(x, box, stride) for x in sources]
-        fields |= _hopper_addends(addends, out, None if cells.in_runs else (8, 8) if tile.haloed else cells[:2])
+        if addends:
+            fields |= _hopper_addends(addends, out, None if cells.in_runs else (8, 8) if tile.haloed else cells[:2])
         kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant)
         threads = 512 if tile.haloed and not problem.int8 else 384
         grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
@@ -155,6 +158,5 @@ def _runs(x: View, channels: int, out: View, stride: int = 1, padding: tuple[int
     return _boxes(x, (channels, 64, 1, 1), stride)._replace(corners=(-left, -top, *last))
 
 
-@lru_cache(1024, typed=True)
 def _kernel(name: str, *parameters: int | str) -> Kernel:
     return Kernel.of(f"{name}.cu", name, "Product", *parameters)

@@ -72,6 +72,20 @@ class Problem:
         return round_up(self.source.channels, self.unfolded_depth) * self.taps
 
     @cached_property
+    def moved_bytes(self) -> int:
+        weights = self.phases * self.columns * (self.source.channels * self.taps + self.shortcut_channels)
+        out = self.phases * self.out.rows * self.out.channels * (0.5 if self.gated else 1 + self.has_residual)
+        return int(2 * (weights + out + self.source.rows * (self.source.channels + self.shortcut_channels)))
+
+    @cached_property
+    def plain_steps(self) -> int:
+        return self.steps(64)
+
+    def steps(self, depth: int) -> int:
+        """With so many channels under each tap."""
+        return ceil_div(round_up(self.source.channels, depth) * self.taps, 64) + ceil_div(self.shortcut_channels, 64)
+
+    @cached_property
     def flop(self) -> int:
         depth = self.source.channels * self.taps + self.shortcut_channels
         return 2 * self.phases * self.out.rows * self.out.channels * depth
@@ -171,6 +185,11 @@ def cover(height: int, width: int, haloed_rows: int, has_runs: bool) -> Cells:
     return min(covers, key=lambda cells: cells.patches)
 
 
+@cache
+def _cells(tile: Tile, height: int, width: int) -> Cells:
+    return cover(height, width, tile.rows, False) if tile.haloed else cover(height, width, 0, tile.kernel == "hopper")
+
+
 @dataclass(frozen=True)
 class Choice:
     """How one product is run. The methods below take the problem that `recast` gives."""
@@ -188,10 +207,7 @@ class Choice:
         return replace(problem, window=(1, 3)) if self.tile.form == "winograd" else problem
 
     def cells(self, height: int, width: int) -> Cells:
-        tile = self.tile
-        return (
-            cover(height, width, tile.rows, False) if tile.haloed else cover(height, width, 0, tile.kernel == "hopper")
-        )
+        return _cells(self.tile, height, width)
 
     def moment_parts(self, height: int, width: int) -> int:
         """How many partial sums an image gives a group norm: one a patch, or one for a warpgroup's two in a cell."""
@@ -205,13 +221,15 @@ class Choice:
         height, band = problem.out.height, self.band or problem.out.height
         return [(first, min(band, height - first)) for first in range(0, height, band)]
 
+    def band_count(self, problem: Problem) -> int:
+        return ceil_div(problem.out.height, self.band) if self.band else 1
+
     def depth(self, problem: Problem) -> int:
         """Channels under each tap of the packed weights."""
         return problem.unfolded_depth if self.band or self.tile.kernel == "thin" else 64
 
     def steps(self, problem: Problem) -> int:
-        windowed = round_up(problem.source.channels, self.depth(problem)) * problem.taps
-        return ceil_div(windowed, 64) + ceil_div(problem.shortcut_channels, 64)
+        return problem.plain_steps if (depth := self.depth(problem)) == 64 else problem.steps(depth)
 
     def tiles(self, problem: Problem) -> int:
         """How many one band has."""
@@ -220,7 +238,7 @@ class Choice:
 
     def patches(self, problem: Problem) -> int:
         """How many one band has."""
-        return problem.out.batch * self.cells(self.band or problem.out.height, problem.out.width).patches
+        return problem.out.batch * _cells(self.tile, self.band or problem.out.height, problem.out.width).patches
 
     def partial_bytes(self, problem: Problem) -> int:
         return 0 if self.splits == 1 else self.splits * problem.phases * self.patches(problem) * problem.columns * 256
