@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import psutil
-
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 # By controller name, which cgroup v2 leaves empty: the limit's file, and the counts of what cannot be reclaimed.
@@ -17,6 +15,8 @@ _CGROUP_FILES = {
 
 def available_bytes() -> int:
     """psutil sees the whole machine, even from inside a container."""
+    import psutil  # slow to import, and most plans for a card do not ask
+
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
 
 

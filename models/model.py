@@ -1,7 +1,10 @@
 """A loaded model: the graphs of its networks, and the arrays that they take."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +13,9 @@ from sdcli.kernels.graph import Graph, Tensor, concat, placeholder
 from sdcli.kernels.weights import Floats, Weight
 from sdcli.models.containers.contents import Contents
 from sdcli.models.containers.file import WeightsFile
-from sdcli.models.controlnet import Control
 from sdcli.models.errors import ModelError
 from sdcli.models.families import Family
 from sdcli.models.identify.architecture import INPAINTING_INPUTS, SIZE_NUMBERS, SIZE_WIDTH, Architecture
-from sdcli.models.ip_adapter import IpAdapter
 from sdcli.models.networks import vae
 from sdcli.models.networks.clip import clip
 from sdcli.models.networks.layers import Scope
@@ -22,6 +23,10 @@ from sdcli.models.networks.unet import LATENT_CHANNELS, Prompts, unet
 from sdcli.models.settings import Settings
 from sdcli.models.tokenizer import END, POSITIONS, START, VOCABULARY
 from sdcli.models.weights import Weights
+
+if TYPE_CHECKING:
+    from sdcli.models.controlnet import Control
+    from sdcli.models.ip_adapter import IpAdapter
 
 Network = Callable[..., Graph]  # builds a graph for the sizes that it is given
 Token = int | Mapping[str, Floats]  # an id, or a learned vector for each text encoder

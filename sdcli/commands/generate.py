@@ -83,13 +83,16 @@ def _generate(
         warm_up((usual | loading).get("device", "auto"))
     from sdcli import Report
     from sdcli.commands.outputs import Outputs
-    from sdcli.commands.sweep import sweep
     from sdcli.pictures.formats import limits_size
 
     options = read_piped(options, taken_by="--from" if str(source) == PIPE else None)
     earlier = Earlier.read(source, options, defaults | ({"batch_count": 1} if explore.sweep else {}))
     earlier, loading = earlier.with_files(place.recall, options, loading, usual)
-    swept = sweep(explore.sweep, options, earlier.defaults, earlier.request) if explore.sweep else None
+    swept = None
+    if explore.sweep:
+        from sdcli.commands.sweep import sweep
+
+        swept = sweep(explore.sweep, options, earlier.defaults, earlier.request)
     requests = swept.requests if swept else [earlier.request(options)]
     outputs = Outputs(output, requests[0], swept)
     if explore.preview:

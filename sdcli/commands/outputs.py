@@ -1,15 +1,16 @@
 """Putting a command's pictures where its output options say."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
 from sdcli.commands.console import terminal, written
 from sdcli.commands.pipes import PIPE, reserve_output, write_piped
-from sdcli.commands.sweep import Sweep
 from sdcli.errors import RequestError
 from sdcli.pictures.formats import check_format, encode
 from sdcli.pictures.saving import Destination, NamedFiles, Writer
@@ -17,6 +18,9 @@ from sdcli.pictures.sheet import ContactSheet
 from sdcli.pipeline.picture import Picture
 from sdcli.request import Request
 from sdcli.settings.output import OutputSettings
+
+if TYPE_CHECKING:
+    from sdcli.commands.sweep import Sweep
 
 
 class Outputs:

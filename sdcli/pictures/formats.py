@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, TiffTags
+from PIL import ExifTags, Image, PngImagePlugin
 
 from sdcli.errors import RequestError
 from sdcli.pictures import parameters
@@ -89,6 +89,8 @@ def exif_texts(text: str, ours: str) -> bytes:
 
 def _exif(tags: Mapping[int, bytes]) -> bytes:
     """Image.Exif would store these with the type BYTE, and webui reads only UNDEFINED."""
+    from PIL import TiffImagePlugin, TiffTags
+
     inner, outer = (TiffImagePlugin.ImageFileDirectory_v2(prefix=b"MM") for _ in range(2))
     for tag, value in tags.items():
         inner.tagtype[tag] = TiffTags.UNDEFINED

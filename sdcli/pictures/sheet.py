@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 _SIDE = 4096
 _ONE_ROW = 6  # the most labelled pictures that are set side by side without wrapping
@@ -26,6 +26,8 @@ class ContactSheet:
     @property
     def image(self) -> Image.Image:
         """Each cell has the largest picture's size, and all pictures have one scale."""
+        from PIL import ImageDraw, ImageFont  # slow to import, and most commands make no sheet
+
         full = [max(sides) for sides in zip(*(size for _, size in self._pictures), strict=True)]
         scale = min(1, _SIDE / (self._columns * full[0]), _SIDE / (self._rows * full[1]))
         font_size = max(10, min(_scaled(full, scale)) // 14)

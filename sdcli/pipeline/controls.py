@@ -1,18 +1,23 @@
 """A request's ControlNets and IP-Adapter: opened, fitted to the model, and scheduled over the steps."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sdcli.errors import RequestError
 from sdcli.kernels.weights import Floats
-from sdcli.models.addons import Addon, open_control_net, open_ip_adapter, open_vision_encoder
-from sdcli.models.controlnet import Control, ControlNet
-from sdcli.models.ip_adapter import IpAdapter, VisionEncoder
 from sdcli.models.model import Model
 from sdcli.request import Request
 from sdcli.settings.control import ControlUnit
+
+if TYPE_CHECKING:
+    from sdcli.models.addons import Addon
+    from sdcli.models.controlnet import Control, ControlNet
+    from sdcli.models.ip_adapter import IpAdapter, VisionEncoder
 
 _UNION_TYPES = {
     "pose": 0, "depth": 1, "scribble": 2, "softedge": 2, "canny": 3, "lineart": 3, "mlsd": 3, "normal": 4,
@@ -45,6 +50,8 @@ class Unit:
         return self.asked.strength > 0 and self.asked.start <= step / steps <= self.asked.end
 
     def control(self, *, guided: bool) -> Control:
+        from sdcli.models.controlnet import Control
+
         return Control(self.net, self.slot, guided and self._spares_negative, self.type == "shuffle")
 
     def strengths(self, is_negative: Sequence[bool]) -> Floats:
@@ -72,6 +79,10 @@ class Controls:
 
 
 def settle_controls(request: Request, model: Model, notify: Callable[[str], None]) -> Controls:
+    if not (request.control_net or request.ip_adapter):  # most requests are spared the imports
+        return Controls()
+    from sdcli.models.addons import open_control_net, open_ip_adapter, open_vision_encoder
+
     nets = [open_control_net(source) for source in request.control_net]
     for net in nets:
         net.require_fit(model.architecture, model.name)

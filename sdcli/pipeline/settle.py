@@ -1,13 +1,14 @@
 """A request with nothing left open: the model's defaults filled in, prompts tokenized, input pictures read."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sdcli.errors import RequestError
 from sdcli.models.containers.file import WeightsFile
-from sdcli.models.ip_adapter import IpAdapter
 from sdcli.models.model import Model
 from sdcli.pipeline.choices import with_seeds
 from sdcli.pipeline.controls import Controls, Unit, settle_controls
@@ -20,6 +21,9 @@ from sdcli.sampling.names import sampler_named, scheduler_named, usual_scheduler
 from sdcli.sampling.schedules import ALIGNED_SD, ALIGNED_SDXL, NoiseLevels, Schedule
 from sdcli.sampling.traits import TRAITS
 from sdcli.settings.sampling import sized
+
+if TYPE_CHECKING:
+    from sdcli.models.ip_adapter import IpAdapter
 
 _LCM_LEVELS = 50
 _noise_levels = cache(NoiseLevels)

@@ -1,7 +1,10 @@
 """What ControlNets and an IP-Adapter make of their pictures. It is the same for every step and seed."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,7 +12,6 @@ from PIL import Image, ImageOps
 
 from sdcli.kernels.backend import Array, Program, Stage
 from sdcli.kernels.weights import Floats
-from sdcli.models.ip_adapter import IpAdapter, VisionEncoder
 from sdcli.pictures.canny import canny
 from sdcli.pictures.geometry import Size, extended, fitted
 from sdcli.pictures.reading import flattened, read_input
@@ -18,6 +20,9 @@ from sdcli.pipeline.job import Graphs, Runner, State, Step
 from sdcli.pipeline.pixels import mask_values
 from sdcli.pipeline.settle import Pass, Settled
 from sdcli.settings.control import Preprocess
+
+if TYPE_CHECKING:
+    from sdcli.models.ip_adapter import IpAdapter, VisionEncoder
 
 _PREPROCESSORS: dict[Preprocess, Callable[[Image.Image], Image.Image]] = {
     "none": Image.Image.copy,
