@@ -154,7 +154,7 @@ def test_a_change_of_text_uploads_nothing(demo, monkeypatch):
     marks = {}
     request = Request(**TINY | {"steps": 5}, prompt="[a|b BREAK c]")
     demo.generate(request, lambda task, done, total: marks.update({(task, done): len(sizes)}))
-    assert sizes[marks["sampling", 0] : marks["sampling", 5]] == [1] * 5  # the timesteps
+    assert 0 < marks["sampling", 0] == marks["sampling", 5]
 
 
 def test_what_the_first_release_read_as_text():
