@@ -66,7 +66,8 @@ def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
         return suits and card.half_flop_per_clock > 0 and not (problem.int8 or problem.sensitive)
     spills = not 80 <= card.arch < 100 and tile.rows * tile.columns > 128 * 128
-    return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not spills)
+    wastes = tile.columns == 32 and problem.columns > 256 and problem.out.rows > 4096  # more than its estimate shows
+    return tile.kernel == "hopper" or (tile.pipeline(card, problem).blocks > 0 and not (spills or wastes))
 
 
 def _bands(card: Card, problem: Problem, forced: bool) -> set[int]:

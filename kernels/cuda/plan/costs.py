@@ -55,9 +55,9 @@ Costs = HopperCosts | PortableCosts
 
 # Fitted on an H200 to each layer's time within SD 1.5, SDXL and the VAE, under the choices that come near to winning.
 HOPPER = HopperCosts(
-    rate=4100, shared_row=0.613, loaded_row=1.16, step=20.4, winograd_step=393, lonely_step=9.33, gathered_row=0.319,
-    halo_row=0.594, normalized_row=1.95, first_halo_row=0.9, tile=380, output=0.125, residual=0.0524, gate=0.0042,
-    start=676, joined_split=423, pass_byte=1.09,
+    rate=4100, shared_row=0.815, loaded_row=1.46, step=3.67, winograd_step=310, lonely_step=1.35, gathered_row=0.048,
+    halo_row=0.0827, normalized_row=2.52, first_halo_row=2, tile=863, output=0.104, residual=0.0213, gate=0.0101,
+    start=411, joined_split=132, pass_byte=1.03,
 )  # fmt: skip
 FULL_RATE = PortableCosts(
     multiplying=2.07, shared_row=1.01, loaded_row=2.9, exposed=0.238, stage=48.5, weight_row=1.16, step=25.8,

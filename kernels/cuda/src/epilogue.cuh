@@ -17,35 +17,46 @@ struct alignas(128) Terms {
   float of_column[Columns];  // sum(w), or the scale of integer sums
   float2 of_row[Rows];       // the factors of x . w and of sum(w). A cell has none, and needs no room for them
 
-  // Every split scales its sums, and the first adds the rest.
-  template <int Threads>
-  DEVICE void gather(const Product& p, const Work& work) {
-    constexpr int kVectors = Columns / 4;
+  // Every split scales its sums, and the first adds the rest. All is read before `place()` gives the room for it.
+  template <int Threads, typename Place>
+  static DEVICE void gather(const Product& p, const Work& work, Place place) {
+    static_assert(Columns <= 4 * Threads);
+    constexpr int kOwnRows = OneCell ? 0 : (Rows + Threads - 1) / Threads;
+    const int thread = threadIdx.x % Threads, column = work.column + 4 * thread;
+    float2 factors[kOwnRows + 1];
 #pragma unroll 1
-    for (int i = threadIdx.x % Threads; i < Biases * kVectors; i += Threads) {
-      const int patch = i / kVectors, own = i % kVectors * 4, column = work.column + own;
-      const int n = min(pixel_at(p, work.patch + patch).n, p.out.batch - 1);
-      const bool adds = work.split == 0;
-      float b[4] = {}, c[4] = {}, extra[4] = {};
-      if (adds) load_floats(b, p.bias + column);
-      if (M == Math::int8 || (adds && p.input_rows.data)) load_floats(c, p.of_columns + column);
-      if (adds && p.vector.data && column < p.out.channels) {
-        const uint2 pairs = *reinterpret_cast<const uint2*>(at(p.vector, n, 0, 0) + column);
+    for (int row = thread; row < kOwnRows * Threads; row += Threads) {
+      const bool has_any = (M == Math::int8 || p.input_rows.data) && row < Rows;
+      factors[kOwnRows] = has_any ? factors_of(p, pixel_at(p, work.patch + row / 64, row % 64)) : float2{1, 0};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) extra[j] = half_to_float(u16((j < 2 ? pairs.x : pairs.y) >> 16 * (j % 2)));
-      }
-      const float scale = M == Math::int8 && OneCell ? input_scale(p, {n}) : 1;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        bias[patch][own + j] = fmaf(extra[j], p.vector_gain, b[j]);
-        if (patch == 0) of_column[own + j] = c[j] * scale;
-      }
+      for (int i = 0; i < kOwnRows; ++i) factors[i] = factors[i + 1];
     }
-    if constexpr (!OneCell)
-#pragma unroll 1
-      for (int row = threadIdx.x % Threads; row < Rows; row += Threads)
-        of_row[row] = M == Math::int8 || p.input_rows.data ? factors(p, pixel_at(p, work.patch + row / 64, row % 64))
-                                                           : float2{1, 0};
+
+    const bool has_columns = 4 * thread < Columns, adds = has_columns && work.split == 0;
+    const auto image = [&](int patch) { return min(pixel_at(p, work.patch + patch).n, p.out.batch - 1); };
+    float b[4] = {}, c[4] = {};
+    uint2 vectors[Biases] = {};
+    if (adds) load_floats(b, p.bias + column);
+    if (M == Math::int8 ? has_columns : adds && p.input_rows.data) load_floats(c, p.of_columns + column);
+    if (adds && p.vector.data && column < p.out.channels)
+#pragma unroll
+      for (int patch = 0; patch < Biases; ++patch)
+        vectors[patch] = *reinterpret_cast<const uint2*>(at(p.vector, image(patch), 0, 0) + column);
+    const float scale = M == Math::int8 && OneCell ? input_scale(p, {image(0)}) : 1;
+
+    Terms& terms = place();
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i)
+      if (thread < Rows) terms.of_row[thread + i * Threads] = factors[i];
+    if (!has_columns) return;
+    *reinterpret_cast<float4*>(terms.of_column + 4 * thread) = {c[0] * scale, c[1] * scale, c[2] * scale, c[3] * scale};
+#pragma unroll
+    for (int patch = 0; patch < Biases; ++patch) {
+      float v[8];
+      widen(v, {vectors[patch].x, vectors[patch].y});
+      const auto sum = [&](int i) { return fmaf(v[i], p.vector_gain, b[i]); };
+      *reinterpret_cast<float4*>(terms.bias[patch] + 4 * thread) = {sum(0), sum(1), sum(2), sum(3)};
+    }
   }
 
  private:
@@ -53,7 +64,7 @@ struct alignas(128) Terms {
     return reinterpret_cast<const float*>(p.input_scales.data)[offset_of(p.input_scales, pixel.n, 0, pixel.x)];
   }
 
-  static DEVICE float2 factors(const Product& p, const Pixel& pixel) {
+  static DEVICE float2 factors_of(const Product& p, const Pixel& pixel) {
     constexpr int kInFlight = 8;
     if (!is_inside(p, pixel)) return {0, 0};
     if (M == Math::int8) return {input_scale(p, pixel), 0};

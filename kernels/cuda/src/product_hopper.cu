@@ -3,7 +3,7 @@
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
 //   one thread feeds a ring of weights, and need not wait for the previous kernel; a tile's residual follows them;
 //   one warp feeds a ring of input tiles by TMA, which supplies the padding;
-//   two warps gather the epilogue's terms, while the tile is multiplied;
+//   two warps gather the epilogue's terms, a tile ahead;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
 //   in the haloed form a fourth warpgroup may normalise each input tile where it lies.
 // Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
@@ -106,7 +106,8 @@ struct Block {
   DEVICE void feed_terms() {
     await_previous_kernel();
     each_tile([&](const Work& work) {
-      shared_at<TileTerms>(terms.take(TermRing::kEmpty)).template gather<64>(p, work);
+      TileTerms::template gather<64>(p, work,
+                                     [&]() -> auto& { return shared_at<TileTerms>(terms.take(TermRing::kEmpty)); });
       terms.mark_prepared();
     });
   }
@@ -224,6 +225,8 @@ struct Block {
 
   // Releasing an input needs no fence here: all that was read from it has fed a wgmma that is finished.
   DEVICE void add_winograd_steps(TileSums& sums, int warpgroup) {
+    sums = {};
+    for (auto& patch : sums.of_patch) pin(patch);
     const int pair = 4 * warpgroup + threadIdx.x / 32 % 4;  // of output rows
     Winograd winograd = {sums.of_patch, 2 * pair * kHaloWidth + int(threadIdx.x % 16)};
 #pragma unroll 1
@@ -256,9 +259,7 @@ struct Block {
   }
 
   // Releasing the residual needs no fence: what was read from it has been stored.
-  DEVICE void finish(TileSums& sums, const Work& work, int features, int warpgroup) {
-    const u32 scratch = terms.data + TermRing::kBytes + warpgroup * kScratchBytes;
-    typename TileSums::TileOutput output(p, work, scratch, 1 + warpgroup);
+  DEVICE void finish(TileSums& sums, typename TileSums::TileOutput& output, int features, int warpgroup) {
     const auto& own_terms = shared_at<TileTerms>(terms.take(TermRing::kPrepared));
     if constexpr (!kWinograd) await_last_step(sums);
 
@@ -284,22 +285,27 @@ struct Block {
     terms.release();
   }
 
+  // A tile's place in the output is worked out behind its last products. Where those are too short to hide that, it
+  // is done first, while the first tile waits for its operands.
   DEVICE void multiply(int warpgroup) {
+    constexpr bool kPlacesFirst = Rows == 128 && Columns <= 128;
+    const u32 scratch = terms.data + TermRing::kBytes + warpgroup * kScratchBytes;
     const int features = features_of(p);
-    await_previous_kernel();
     for (int item = blockIdx.x; item < p.items; item += gridDim.x) {
       TileSums sums;
-      if constexpr (kWinograd) {
-        sums = {};
-        for (auto& patch : sums.of_patch) pin(patch);
-        add_winograd_steps(sums, warpgroup);
-      } else {
-        add_steps(sums, work_at<kPatches, Columns>(p, item), warpgroup);
-      }
-      // Found again, so that the tile's place is worked out behind the last products, and not before the first.
-      Work work = work_at<kPatches, Columns>(p, warp_uniform(item));
+      const auto add_all = [&] {
+        if constexpr (kWinograd)
+          add_winograd_steps(sums, warpgroup);
+        else
+          add_steps(sums, work_at<kPatches, Columns>(p, item), warpgroup);
+      };
+      if (!kPlacesFirst) add_all();
+      Work work = work_at<kPatches, Columns>(p, warp_uniform(item));  // or the compiler would find it only once
       work.patch += warpgroup * kOwn;
-      finish(sums, work, work.split ? features & ~kResidual : features, warpgroup);
+      typename TileSums::TileOutput output(p, work, scratch, 1 + warpgroup);
+      if (kPlacesFirst) add_all();
+      await_previous_kernel();
+      finish(sums, output, work.split ? features & ~kResidual : features, warpgroup);
     }
   }
 };

@@ -164,7 +164,7 @@ struct Block {
       if (kAsync && stage == 0) fetch_halo(index);
       commit_copies();
     }
-    terms.template gather<128>(p, work);
+    terms.template gather<128>(p, work, [&]() -> auto& { return terms; });
     prefetch_addend();
     int index = work.first_step;
     if constexpr (kWinograd)

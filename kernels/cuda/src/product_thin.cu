@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(128) product_thin(const __grid_constant__ Prod
       copy_async(weights + step * kStepBytes + 16 * i, weights_at(p, work, step) + 8 * i,
                  work.column + i / 8 < p.columns);
   commit_copies();
-  terms.template gather<128>(p, work);
+  terms.template gather<128>(p, work, [&]() -> auto& { return terms; });
   await_copies<0>();
   __syncthreads();
 
