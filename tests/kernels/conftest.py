@@ -67,3 +67,9 @@ def cuda(request):
 def geforce(request):
     """Back ends that take two-level sums."""
     return _backend(request)
+
+
+@pytest.fixture
+def every_eligible_layer(monkeypatch):
+    """Under int8. A test's layers are too small to gain by it."""
+    monkeypatch.setattr("sdcli.kernels.cuda.plan.int8.gains", lambda *_: True)

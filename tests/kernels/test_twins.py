@@ -40,22 +40,23 @@ def with_lora(graph, strength, rank=2, vectors=True):
     return rebuilt(graph, change)
 
 
-def run(backend, graph, pictures=1):
-    plan = backend.plan({"test": Stage(graph, pictures=pictures)})
+def run(backend, graph, precision="fp16"):
+    plan = backend.plan({"test": Stage(graph, precision=precision)})
     return results(backend, plan, inputs_of(plan.stages["test"].graph))["out"]
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_each_lora_gives_the_values_of_a_fresh_load(cuda, quantized):
+@pytest.mark.parametrize(("quantized", "precision"), [(False, "fp16"), (True, "fp16"), (True, "int8")])
+def test_each_lora_gives_the_values_of_a_fresh_load(cuda, quantized, precision, every_eligible_layer):
+    """The first has composed weights, the second unpacks them for each product, and the third rounds them at load."""
     plain = Blocks(quantized=quantized).unet(4, 4, 32)
     graphs = [with_lora(plain, 1), with_lora(plain, -0.5), plain, with_lora(plain, 1, rank=5)]
-    in_turn = [run(cuda, graph) for graph in graphs]
+    in_turn = [run(cuda, graph, precision) for graph in graphs]
 
     assert len({values.tobytes() for values in in_turn}) == len(graphs)
     for graph, values in zip(graphs[1:], in_turn[1:], strict=True):
         cuda.close()
-        np.testing.assert_array_equal(values, run(cuda, graph))
-    assert_equals_unfused({"out": in_turn[-1]}, graphs[-1], inputs_of(plain))
+        np.testing.assert_array_equal(values, run(cuda, graph, precision))
+    assert_equals_unfused({"out": in_turn[-1]}, graphs[-1], inputs_of(plain), precision)
 
 
 def test_vectors_that_a_lora_leaves_alone_are_not_read_again(emulator, monkeypatch):

@@ -19,6 +19,7 @@ from sdcli.models.load import load_model
 from tests.kernels.plan.blocks import Blocks, inputs_of, results
 
 UNET_INPUTS = frozenset({"latent", "context", "key_counts", "vector"})
+CONTROL = {"control_net": "demo", "control_mode": "control"}
 seeded = cache(lambda family: load_model(f"seeded:{family}"))
 
 
@@ -37,6 +38,14 @@ def assert_as_alone(backend, stage, pictures, **fixed):
 @pytest.mark.parametrize("own", ["x", "context"])
 def test_a_small_unet(backend, own):
     assert_as_alone(backend, Stage(Blocks().unet(6, 8), per_picture=frozenset([own])), 3)
+
+
+@pytest.mark.parametrize("own", ["x", "context"])
+def test_a_small_unet_in_int8(backend, own, every_eligible_layer):
+    """An image's scale must come from that image alone, and a shared image's must serve every picture."""
+    stage = Stage(Blocks().unet(6, 8), precision="int8", per_picture=frozenset([own]))
+    assert_as_alone(backend, stage, 2)
+    assert any(layer.is_int8 for layer in backend.plan({"test": stage}).layers)
 
 
 def test_slices_of_rows_and_a_shared_picture(backend):
@@ -111,10 +120,8 @@ def test_nothing_is_given_up_to_fit_a_batch():
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(
-    "settings", [{}, {"control_net": "demo", "control_mode": "control"}, {"cfg_scale": 1}], ids=str
-)
-def test_whole_pictures(cuda, monkeypatch, settings):
+@pytest.mark.parametrize("settings", [{}, CONTROL, {"cfg_scale": 1}, CONTROL | {"precision": "int8"}], ids=str)
+def test_whole_pictures(cuda, monkeypatch, settings, every_eligible_layer):
     monkeypatch.setattr(devices, "open_cuda", lambda *_: cuda)
     hint = {"control_image": Image.radial_gradient("L")} if "control_net" in settings else {}
     request = sdcli.Request(

@@ -6,10 +6,11 @@ from functools import reduce
 import numpy as np
 import pytest
 
+from sdcli.bench.inputs import random_weight
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.int8 import WIDEST_ROW
 from sdcli.kernels.graph import Graph, conv2d, group_norm, layer_norm, linear, placeholder, silu
-from sdcli.kernels.weights import LowRank
+from sdcli.kernels.weights import Decomposed, LowRank
 from tests.kernels import reference
 from tests.kernels.support import METHODS, SUM_ULP, assert_within, normal, rounding, run, table, weight
 
@@ -31,9 +32,7 @@ CONV = {  # input's shape, output channels, padding
 }
 
 
-@pytest.fixture(autouse=True)
-def every_eligible_layer(monkeypatch):
-    monkeypatch.setattr("sdcli.kernels.cuda.plan.int8.gains", lambda *_: True)
+pytestmark = pytest.mark.usefixtures("every_eligible_layer")
 
 
 def quantize(x, axes):
@@ -44,25 +43,27 @@ def quantize(x, axes):
     return rotated / np.where(scales > 0, scales, 1), scales
 
 
-def expected(backend, x, w, bias=0.0, padding=0):
-    """The result and its bound. A value that lies on a tie, within its own error, may be rounded either way."""
+def assert_as_defined(backend, got, x, w, bias=0.0, padding=0):
+    """A value that lies on a tie, within its own error, may be rounded either way."""
     taps = w[:, None, None] if w.ndim == 2 else w.transpose(0, 2, 3, 1)
     (rows, row_scales), (taps, tap_scales) = quantize(x, 3 if w.ndim == 2 else (1, 2, 3)), quantize(taps, (1, 2, 3))
+    scales = row_scales * tap_scales.reshape(-1)
 
     def product(left, right):
-        sums = reference.conv2d(left, right.transpose(0, 3, 1, 2), 1, [padding] * 4)
-        return sums * row_scales * tap_scales.reshape(-1)
+        return reference.conv2d(left, right.transpose(0, 3, 1, 2), 1, [padding] * 4)
 
-    def ties(values, error):
-        return 1.0 * (abs(values % 1 - 0.5) < error)
+    def ties(values):
+        return 1.0 * (abs(values % 1 - 0.5) < 8 * SUM_ULP * 127 + rounding(backend, 127))
 
-    error = 8 * SUM_ULP * 127
-    exact = product(np.rint(rows), np.rint(taps))
-    doubt = product(ties(rows, error + rounding(backend, 127)), abs(taps) + 1)
-    doubt += product(abs(rows) + 1, ties(taps, error + rounding(backend, 127)))
-    return exact + bias, doubt + 16 * SUM_ULP * abs(exact) + rounding(
-        backend, 3 * abs(exact) + abs(bias)
-    )  # and both scales
+    sums = product(np.rint(rows), np.rint(taps))
+    exact, doubt = sums * scales, (product(ties(rows), abs(taps) + 1) + product(abs(rows) + 1, ties(taps))) * scales
+    roundings = rounding(backend, 3 * abs(exact) + abs(bias))  # of the result and both scales
+    assert_within(got, exact + bias, doubt + 16 * SUM_ULP * abs(exact) + roundings)
+
+    # In fp16 that bound is wide, as it lets all ties fall one way. Few do, whereas another rotation or scale would
+    # round every value anew, and so end sqrt(2) times as far from these sums as rounding has moved them.
+    distance, moved = (np.linalg.norm(each - sums) for each in ((got - bias) / scales, product(rows, taps)))
+    assert distance < 0.9 * moved
 
 
 def with_outliers(seed, shape):
@@ -83,7 +84,7 @@ def test_linear(backend, case):
 
     got = run(backend, lambda tensor: linear(tensor, weight(w), weight(bias)), x, precision="int8")
 
-    assert_within(got, *expected(backend, x, w, bias))
+    assert_as_defined(backend, got, x, w, bias)
     exact = x @ w.T + bias
     decibels = 10 * np.log10(np.square(exact).sum() / np.square(got - exact).sum())
     assert 35 < decibels < 50  # two normal operands, each with its largest value at 5 deviations, give 36
@@ -97,7 +98,7 @@ def test_a_layer_norm_is_applied_before_rounding(backend):
         return linear(layer_norm(tensor, weight(scale), weight(shift), eps=1e-5), weight(w))
 
     normalized = reference.standardize(x, 3, 1e-5)[0] * scale + shift
-    assert_within(run(backend, layer, x, precision="int8"), *expected(backend, normalized, w))
+    assert_as_defined(backend, run(backend, layer, x, precision="int8"), normalized, w)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -113,7 +114,7 @@ def test_convolution(backend, case, method):
 
     activated = reference.silu(reference.standardize_groups(x, 8, 1e-5)[0] * scale + shift)
     got = run(backend, layer, x, method=method, precision="int8")
-    assert_within(got, *expected(backend, activated, w, bias, padding))
+    assert_as_defined(backend, got, activated, w, bias, padding)
 
 
 def test_a_lora_is_applied_before_rounding(backend):
@@ -122,7 +123,45 @@ def test_a_lora_is_applied_before_rounding(backend):
 
     got = run(backend, lambda tensor: linear(tensor, patched), x, precision="int8")
 
-    assert_within(got, *expected(backend, x, w + 0.5 * up @ down))
+    assert_as_defined(backend, got, x, w + 0.5 * up @ down)
+
+
+def test_a_dora_and_then_the_weights_scale_are_applied_before_rounding(backend):
+    x, w, up, down = normal(0, (1, 1, 4, 128)), normal(1, (32, 128)), normal(2, (32, 4)), normal(3, (4, 128))
+    lengths, change = normal(4, 32, mean=8), LowRank(up.astype(np.float16), down.astype(np.float16), 0.5)
+    patched = replace(weight(w), patches=(Decomposed(change, lengths.astype("f4"), by_channel=False, strength=1.0),))
+
+    got = run(backend, lambda tensor: linear(tensor, patched.scaled(0.3)), x, precision="int8")
+
+    assert_as_defined(backend, got, x, 0.3 * patched.values().astype(float))
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_K"])
+def test_a_quantized_weight_is_rounded_once_at_load(backend, format):
+    x, stored = with_outliers(0, (1, 1, 6, 256)), random_weight(40, 256, format=format)
+
+    got = run(backend, lambda tensor: linear(tensor, stored), x, precision="int8")
+
+    assert_as_defined(backend, got, x, stored.values().astype(float))
+    plan = backend.plan({"test": Stage(Graph({"out": linear(placeholder("x", x.shape), stored)}), precision="int8")})
+    assert "unpack" not in {layer.method for layer in plan.layers}
+
+
+def test_the_widest_row_fits_beside_its_norm(cuda):
+    x, w = with_outliers(0, (1, 1, 5, WIDEST_ROW)), normal(1, (32, WIDEST_ROW), deviation=0.05)
+    scale, shift = normal(2, WIDEST_ROW, mean=1), normal(3, WIDEST_ROW)
+
+    def layer(tensor):
+        return linear(layer_norm(tensor, weight(scale), weight(shift), eps=1e-5), weight(w))
+
+    normalized = reference.standardize(x, 3, 1e-5)[0] * scale + shift
+    assert_as_defined(cuda, run(cuda, layer, x, precision="int8"), normalized, w)
+
+
+def test_tiny_values_keep_their_scale(backend):
+    x, w = normal(0, (1, 1, 8, 128), deviation=2**-10), normal(1, (32, 128), deviation=16)
+
+    assert_as_defined(backend, run(backend, lambda tensor: linear(tensor, weight(w)), x, precision="int8"), x, w)
 
 
 def test_sums_are_exact_at_the_greatest_depth(backend, monkeypatch):

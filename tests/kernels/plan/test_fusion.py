@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan import fuse, stage
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.nodes import Product
-from sdcli.kernels.graph import Graph, concat, leaky_relu, placeholder, scale, upsample
+from sdcli.kernels.graph import Graph, concat, leaky_relu, linear, placeholder, repeat, scale, upsample
+from sdcli.kernels.weights import Decomposed, LowRank
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
 
 FUSIONS = fuse.fusions_for("auto")
@@ -33,6 +36,23 @@ def test_fusions_hold_under_each_method_at_an_odd_size(cuda, method, quantized):
     methods = {layer.method for layer in plan.layers}
     assert methods & {"im2col", "direct", "implicit"} == {method}
     assert ("unpack" in methods) == quantized
+
+
+@pytest.mark.parametrize("channels", [40, 96])
+def test_layers_are_composed_after_their_own_doras_and_scales(cuda, channels):
+    blocks, x, h = Blocks(), placeholder("x", (2, 3, 5, 72)), placeholder("h", (1, 3, 5, channels))
+
+    def layer(x, by_channel):
+        change = LowRank(blocks.matrix(channels, 4).values(), blocks.matrix(4, x.channels).values())
+        lengths = blocks.vector(x.channels if by_channel else channels, 1).values()
+        patched = replace(blocks.matrix(channels, x.channels), patches=(Decomposed(change, lengths, by_channel, 1.0),))
+        return linear(x, patched.scaled(0.7), blocks.vector(channels))
+
+    graph = Graph({"out": layer(layer(x, False) + repeat(h, 2), True)})
+    plan = cuda.plan({"test": Stage(graph)})
+
+    assert_equals_unfused(results(cuda, plan, inputs_of(graph)), graph, inputs_of(graph))
+    assert ["composed" in layer.detail for layer in plan.layers if layer.flop] == [True]
 
 
 def dense_blocks(height=9, width=11):

@@ -1,5 +1,5 @@
 import re
-from itertools import combinations
+from itertools import combinations, product
 from random import Random
 
 import pytest
@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.card import typical_card
+from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.launch import Buffer
+from sdcli.kernels.cuda.plan.layouts import Matrix
 from sdcli.kernels.cuda.plan.place import place
+from sdcli.kernels.cuda.plan.stage import FusedGraph
 from sdcli.kernels.cuda.runtime.executor import CudaBackend, CudaPlanner
 from sdcli.kernels.devices import offline_planner
 from sdcli.kernels.errors import MemoryShortage
@@ -71,10 +74,10 @@ def random_graph(seed):
     return ops.Graph({f"out{i}": tensors[i] for i in (-1, -2, int(rng.integers(2, 12)))})
 
 
-@pytest.mark.parametrize("seed", range(48))
-def test_a_random_graph_keeps_its_budget_and_its_result(seed, emulator):
+@pytest.mark.parametrize(("seed", "precision"), [*product(range(48), ["fp16"]), *product(range(50, 58), ["int8"])])
+def test_a_random_graph_keeps_its_budget_and_its_result(seed, precision, emulator, every_eligible_layer):
     graph, arch, share = random_graph(seed), ("sm_75", "sm_90")[seed // 4 % 2], Random(seed).uniform(0.5, 1.1)
-    stages = {"test": Stage(graph, ("auto", "im2col", "direct", "implicit")[seed % 4])}
+    stages = {"test": Stage(graph, ("auto", "im2col", "direct", "implicit")[seed % 4], precision=precision)}
     budget = int(share * CudaBackend(emulator(arch)).plan(stages).memory.peak)
     backend = CudaBackend(device := emulator(arch), budget)
     try:
@@ -82,7 +85,7 @@ def test_a_random_graph_keeps_its_budget_and_its_result(seed, emulator):
     except MemoryShortage:
         assert share < 1
         return
-    assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph))
+    assert_equals_unfused(results(backend, plan, inputs_of(graph)), graph, inputs_of(graph), precision)
     assert device.peak_bytes == plan.memory.peak <= budget
 
 
@@ -96,6 +99,20 @@ def test_each_rung_gives_the_same_result(cuda):
         for name in [*graphs, "heavy"]:
             inputs = inputs_of(graphs[name])
             assert_equals_unfused(results(cuda, plan, inputs, name), graphs[name], inputs)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_composed_and_rounded_weights_may_be_swapped_and_streamed(cuda, precision, every_eligible_layer):
+    graph = Blocks().unet(4, 4, 32)
+    fused, inputs = FusedGraph(cuda.card, "test", graph, "auto", precision), inputs_of(graph)
+    matrices = frozenset(layout for layout in fused.leanest.layouts if isinstance(layout, Matrix))
+    assert any(matrix.int8 if precision == "int8" else matrix.composed for matrix in matrices)
+
+    def out(plan, swaps=False):
+        cuda.close()
+        return results(cuda, JobPlan({"test": plan}, {"test": 0}, swaps), inputs)["out"].tobytes()
+
+    assert out(fused.lean()) == out(fused.lean(), swaps=True) == out(fused.lean(matrices, 2**14, largest=0), swaps=True)
 
 
 def test_a_leaner_graph_is_taken_when_it_ends_the_shortage():
