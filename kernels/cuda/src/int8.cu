@@ -8,7 +8,7 @@ constexpr float kLargest = 127;
 // Two products on the tensor cores. The first mixes bits 0, 1, 3 and 4 of a channel's index, and leaves its result
 // transposed. The second can then mix bits 2, 5 and 6, while it keeps the halves of the warp apart.
 struct Rotation {
-  static constexpr float kShortfall = 1.41421356f;  // the results are smaller by this, and cannot overflow fp16
+  static constexpr float kShortfall = 1.41421356f;  // the results are smaller by this
   u32 first[4], second[4];
 
   DEVICE Rotation() {

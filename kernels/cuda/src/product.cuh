@@ -43,7 +43,7 @@ struct Product {
   Divisor cells_across, cells_in_image;
   int cell_width, cell_height, cell_patch_bits, patch_width_bits;
   int in_runs;
-  Divisor run_width;  // of the output, if in runs
+  Divisor run_width;  // the output's if in runs, and else 2^30
 
   int first_item, items;  // tiles times splits; a slow card takes them in several launches
   Divisor tiles;
