@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 _SIGNATURE_BYTES, _PAETH = 8, 4
-_BAND_BYTES = 1 << 19  # filtered at a time: few enough for the cache, and enough that threads seldom swap the GIL
+_BAND_BYTES = 1 << 20  # filtered at a time: few enough for the cache, and enough that threads seldom swap the GIL
 
 
 def encode(image: Image.Image, **options: Any) -> bytes:
