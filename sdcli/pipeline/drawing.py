@@ -62,11 +62,12 @@ class Drawer:
         waiting = deque(islice(alike, MAX_BATCH_SIZE))
         size = self._size(waiting[0], len(waiting))
         with ThreadPoolExecutor(1) as ahead:
-            prepare([*islice(waiting, size)], size, ahead)
             while waiting:
                 drawings = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-                prepare([*islice(waiting, size)], size, ahead)
-                for outcome in self._draw(drawings, size):
+                group = self._loaded(drawings, size)
+                for members in drawings, [*islice(waiting, size)]:  # no sooner: the thread would slow planning down
+                    prepare(members, size, ahead)
+                for outcome in self._draw(drawings, group):
                     yield outcome
                     waiting += islice(alike, 1)  # settled while the card decodes the next picture
 
@@ -78,9 +79,12 @@ class Drawer:
                 return group_size(first.job, backend, count, self.batch_size)
         return 1
 
-    def _draw(self, drawings: Sequence[Drawing], size: int) -> Iterator[Outcome]:
+    def _loaded(self, drawings: Sequence[Drawing], size: int) -> Group:
         group = Group(drawings, size, self.device, self.emit)
         group.load()
+        return group
+
+    def _draw(self, drawings: Sequence[Drawing], group: Group) -> Iterator[Outcome]:
         # Hashing starts now that the files are in the page cache.
         sources = [[] if each.error else [file.source() for file in each.used] for each in drawings]
         for drawing, own, _ in zip(drawings, sources, group, strict=True):
@@ -88,7 +92,8 @@ class Drawer:
                 for file in (file for each in drawing.used for file in each.files):
                     file.check()
             if isinstance(drawing.error, NumericError) and drawing.error.low_precision:
-                yield from self._draw([_in_fp32_sums(drawing)], 1)
+                again = [_in_fp32_sums(drawing)]
+                yield from self._draw(again, self._loaded(again, 1))
                 continue
             record = drawing.request, own, self.model_options, drawing.chose_schedule
             result = drawing.error or Picture(drawing.state.image, drawing.seed, *record)

@@ -102,9 +102,10 @@ def as_failure(error: Error | MemoryError) -> Error:
     return error if isinstance(error, Error) else Error(OUT_OF_MEMORY)
 
 
-def prepare(members: list[Member], size: int, pool: Executor) -> None:
-    """Starts the host's part of a group's work. Its errors come in their steps' turns."""
-    members = members + members[-1:] * (size - len(members))  # as a joint step fills them
+def prepare(members: Sequence[Member], size: int, pool: Executor) -> None:
+    """Starts the host's part of a group's work, unless it has begun. Its errors come in their steps' turns."""
+    members = [member for member in members if not member.error]
+    members += members[-1:] * (size - len(members))  # as a joint step fills them
     states = [State(member.seed, member.subseed) for member in members]
     for steps in zip(*(member.job.steps for member in members), strict=True):
         steps[0].prepare([*zip(steps, states, strict=True)], pool)

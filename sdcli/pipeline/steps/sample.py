@@ -106,8 +106,8 @@ class Sample(JointStep):
         return 4 * (latents + other_runs * self._rows * (self._tokens + 2) * of.model.architecture.unet.context)
 
     def prepare(self, members: Sequence[tuple[Self, State]], pool: Executor) -> None:
-        seeds = _seeds_of(members)
-        self._prepared_noise[seeds] = pool.submit(lambda: self._noise(*seeds, self.of.schedule()))
+        if (seeds := _seeds_of(members)) not in self._prepared_noise:
+            self._prepared_noise[seeds] = pool.submit(lambda: self._noise(*seeds, self.of.schedule()))
 
     def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
         of, backend, schedule, count = self.of, runner.backend, self.of.schedule(), len(members)
