@@ -56,7 +56,7 @@ def fold_factors(nodes: Nodes, readers: Counter[Tensor]) -> None:
 
 
 def fold_sums(nodes: Nodes, readers: Counter[Tensor]) -> None:
-    """What is added to a product becomes its starting value or, if it is a 1x1 convolution, more of its steps."""
+    """What is added to a product joins its epilogue or, if it is a 1x1 convolution, becomes more of its steps."""
 
     def open_product(tensor: Tensor) -> Product | None:
         node = nodes[tensor]

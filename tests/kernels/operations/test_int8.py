@@ -90,14 +90,17 @@ def test_linear(backend, case):
     assert 35 < decibels < 50  # two normal operands, each with its largest value at 5 deviations, give 36
 
 
-def test_a_layer_norm_is_applied_before_rounding(backend):
-    x, w = with_outliers(0, (2, 1, 9, 192)), normal(1, (48, 192), deviation=0.05)
-    scale, shift = normal(2, 192, mean=1), normal(3, 192)
+@pytest.mark.parametrize("channels", [328, WIDEST_ROW])
+def test_a_layer_norm_is_applied_before_rounding(backend, channels):
+    """Only after a product does the norm move into the rounding, so one copies the channels first."""
+    x, w = with_outliers(0, (2, 1, 9, 56)), normal(1, (48, channels), deviation=0.05)
+    copies, scale, shift = np.eye(56)[np.arange(channels) % 56], normal(2, channels, mean=1), normal(3, channels)
 
     def layer(tensor):
-        return linear(layer_norm(tensor, weight(scale), weight(shift), eps=1e-5), weight(w))
+        copied = conv2d(tensor, weight(copies[:, :, None, None]))
+        return linear(layer_norm(copied, weight(scale), weight(shift), eps=1e-5), weight(w))
 
-    normalized = reference.standardize(x, 3, 1e-5)[0] * scale + shift
+    normalized = reference.standardize(x @ copies.T, 3, 1e-5)[0] * scale + shift
     assert_as_defined(backend, run(backend, layer, x, precision="int8"), normalized, w)
 
 
@@ -145,17 +148,6 @@ def test_a_quantized_weight_is_rounded_once_at_load(backend, format):
     assert_as_defined(backend, got, x, stored.values().astype(float))
     plan = backend.plan({"test": Stage(Graph({"out": linear(placeholder("x", x.shape), stored)}), precision="int8")})
     assert "unpack" not in {layer.method for layer in plan.layers}
-
-
-def test_the_widest_row_fits_beside_its_norm(cuda):
-    x, w = with_outliers(0, (1, 1, 5, WIDEST_ROW)), normal(1, (32, WIDEST_ROW), deviation=0.05)
-    scale, shift = normal(2, WIDEST_ROW, mean=1), normal(3, WIDEST_ROW)
-
-    def layer(tensor):
-        return linear(layer_norm(tensor, weight(scale), weight(shift), eps=1e-5), weight(w))
-
-    normalized = reference.standardize(x, 3, 1e-5)[0] * scale + shift
-    assert_as_defined(cuda, run(cuda, layer, x, precision="int8"), normalized, w)
 
 
 def test_tiny_values_keep_their_scale(backend):
