@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", nargs="*", default=WORK, help="sd1, sdxl or vae, then :WIDTHxHEIGHT")
     parser.add_argument("--arch", action="append", choices=["sm_86", "sm_75"], help="default: both")
-    parser.add_argument("--int8", action="store_true", help="each work in eight bits too")
+    parser.add_argument("--int8", action="store_true", help="each work in eight bits too; with --arch sm_86")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     rows = [row for arch in options.arch or ["sm_86", "sm_75"] for row in rows_of(arch, options.work, options.int8)]

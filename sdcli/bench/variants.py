@@ -122,11 +122,12 @@ def products() -> Iterator[Named]:
     h = h + placeholder("time", (2, 1, 1, 168)) + placeholder("residual", h.shape)
     yield "residual", Graph({"out": layers.group_norm(h)})
     h = layers.conv(ops.silu(layers.group_norm(joined)), 168) + placeholder("time", (2, 1, 1, 168))
-    yield "plain", Graph({"out": layers.group_norm(h)})
+    yield "plain", Graph({"out": layers.group_norm(h + placeholder("residual", h.shape))})
     yield "upsampling", Graph({"out": layers.group_norm(layers.conv(ops.upsample(x[:1, :5], 10, 34), 40))})
 
     tokens = placeholder("x", (1, 1, 300, 200))
-    h = layers.linear(tokens, 168) + tokens[:, :, :, 8:176]
+    # A 1x1 convolution stays in fp16. Two roundings to eight bits in a row would drift apart from NumPy's.
+    h = layers.conv(tokens, 168, size=1) + tokens[:, :, :, 8:176]
     yield "linear", Graph({"out": ops.geglu(layers.linear(layers.layer_norm(h), 192))})
 
     h = layers.conv(placeholder("x", (2, 9, 17, 4)), 72)

@@ -38,12 +38,16 @@ def check(device: Annotated[Given, offer(DeviceSettings, "device", "arch")], jso
         except Error as error:
             failures.append({"case": "whole networks", "failure": str(error), "kernels": []})
 
+    def largest(tolerance: float) -> float:
+        return max((each.error for each in outcomes if each.tolerance == tolerance and not each.failure), default=0)
+
     report = {
         "device": card.name, "arch": f"sm_{card.arch}", "multiprocessors": card.multiprocessors,
         "tuned": card.tuned is not None, "versions": _versions(), "passed": not failures, "cases": len(outcomes),
         "kernels": len({kernel for each in outcomes for kernel in each.kernels}),
-        "largest_error": max((each.error for each in outcomes if not each.failure), default=0),
-        "tolerance": check.TOLERANCE, "failures": failures, "timings_ms": timings,
+        "largest_error": largest(check.TOLERANCE), "tolerance": check.TOLERANCE,
+        "largest_int8_error": largest(check.INT8_TOLERANCE), "int8_tolerance": check.INT8_TOLERANCE,
+        "failures": failures, "timings_ms": timings,
     }  # fmt: skip
     print_json(report) if json else result(_markdown(report))
     if failures:
@@ -85,6 +89,7 @@ def _versions() -> dict[str, str]:
 def _markdown(report: dict[str, Any]) -> str:
     failures, ran = report["failures"], f"{report['cases']} cases on {report['kernels']} kernels"
     errors = f"largest error {report['largest_error']:.2%}, of {report['tolerance']:.2%} allowed"
+    errors += f"; in INT8, {report['largest_int8_error']:.2%} of {report['int8_tolerance']:.2%}"
     rows = {
         "Verdict": f"**failed** {len(failures)} of {ran}" if failures else f"**passed** {ran}; {errors}",
         "Kernels": f"{report['arch']}, {report['multiprocessors']} multiprocessors" + ", tuned" * report["tuned"],

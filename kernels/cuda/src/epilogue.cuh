@@ -2,8 +2,9 @@
 //
 //   value = layer_norm(x) W + bias + gains addends,  or from integer sums,  scales (x W) + bias + gains addends.
 //
-// It is a loop over groups of 32 columns. Most launches run it once, and fetching an instruction for the first time
-// costs several times as much as running it, so unrolling would be slower.
+// It is a loop over `Span` groups of 32 columns. Hopper takes one at a time: most of its launches run the epilogue
+// once, and fetching an instruction for the first time costs several times as much as running it. The portable kernels
+// run theirs in many small blocks, and are faster with all groups at once.
 #pragma once
 #include "output.cuh"
 
@@ -90,15 +91,11 @@ DEVICE void add_halves(float (&v)[8], uint4 halves, float gain) {
   for (int i = 0; i < 8; ++i) v[i] = fmaf(x[i], gain, v[i]);
 }
 
-template <int Count>
-DEVICE uint4 load_addend(const Product& p, int which, const Places<Count>& rows, int row, int channel) {
-  return load8_if(rows.exists(row) & (channel < p.out.channels), rows.in(p.addends[which], row, channel));
-}
-
-template <int Patches, int Columns, bool OneCell, Math M>
+template <int Patches, int Columns, bool OneCell, Math M, int Span = Columns / 32>
 struct Sums {
-  static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
-  using TileOutput = Output<Patches, Columns, OneCell>;
+  static constexpr int kRounds = Columns / 32 / Span, kRows = 2 * Patches;
+  using TileOutput = Output<Patches, Columns, Span, OneCell>;
+  using Group = typename TileOutput::Group;
   using Values = typename TileOutput::Values;
 
   Total<M> of_patch[Patches][Columns / 2];
@@ -109,6 +106,7 @@ struct Sums {
   DEVICE void finish(F features, TileOutput& output, const Terms<Rows, Columns, OneCell, M, Biases>& terms,
                      int first_patch, Add add_residual) const {
     const Product& p = output.p;
+    const Work& work = output.work;
     const bool scales_columns = M == Math::int8 || (!OneCell && features.has(kLayerNorm));
     float2 factors[kRows];
 #pragma unroll
@@ -116,11 +114,12 @@ struct Sums {
       factors[row] =
           !OneCell && scales_columns ? terms.of_row[(first_patch + row / 2) * 64 + in_patch(row)] : float2{1, 0};
 
-    float bias[Patches][8];
+    float bias[Span][Patches][8];
     const auto read_bias = [&](int own) {
 #pragma unroll
-      for (int patch = 0; patch < Patches; ++patch)
-        load_floats(bias[patch], terms.bias[Biases > 1 ? first_patch + patch : 0] + own);
+      for (int i = 0; i < Span * Patches; ++i)
+        load_floats(bias[i / Patches][i % Patches],
+                    terms.bias[Biases > 1 ? first_patch + i % Patches : 0] + own + i / Patches * 32);
     };
 
     Values v;
@@ -128,86 +127,85 @@ struct Sums {
     if (M != Math::int8) read_bias(own);
     take<0>(v, 0, factors, bias);
 #pragma unroll 1
-    for (int group = 0;;) {
+    for (int round = 0;;) {
       if (scales_columns) {
-        float of_column[8];
-        load_floats(of_column, terms.of_column + own);
+        float of_column[Span][8];
+#pragma unroll
+        for (int group = 0; group < Span; ++group) load_floats(of_column[group], terms.of_column + own + 32 * group);
         if (M == Math::int8) read_bias(own);
-        each(v, [&](float& x, int row, int i) {
-          x = M == Math::int8 ? fmaf(x, of_column[i], bias[row / 2][i]) : fmaf(of_column[i], factors[row].y, x);
+        each(v, [&](float& x, int group, int row, int i) {
+          x = M == Math::int8 ? fmaf(x, of_column[group][i], bias[group][row / 2][i])
+                              : fmaf(of_column[group][i], factors[row].y, x);
         });
       }
       // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
-      if constexpr (M == Math::half_sums) each(v, [](float& x, int, int) { x = fmaf(x, 0.f, x); });
+      if constexpr (M == Math::half_sums) each(v, [](float& x, int, int, int) { x = fmaf(x, 0.f, x); });
       if (features.has(kResidual)) add_residual(v, own);
-      if (features.has(kRare)) add_second_addend(v, p, output.work, own);
-      features.has(kPartials) ? store_partials(v, p, output.work, group) : output.put(v, own, features);
+      if (features.has(kRare) && p.addends[1].data && work.split == 0) add_addend(v, own, p, work, 1);
+      features.has(kPartials) ? store_partials(v, p, work, Span * round) : output.put(v, own, features);
 
-      if (++group == kGroups) break;
-      own += 32;
+      if (++round == kRounds) break;
+      own += 32 * Span;
       if (M != Math::int8) read_bias(own);
-      take<(kGroups > 1)>(v, group, factors, bias);
+      take<(kRounds > 1)>(v, round, factors, bias);
     }
     output.close(features);
   }
 
-  // The same, for a kernel whose threads read the first addend, a group ahead.
+  // The same, for a kernel whose threads read the first addend too.
   template <typename TileTerms>
   DEVICE void finish(const Product& p, const Work& work, const TileTerms& terms, u32 scratch) const {
     const Features<0, kAnyFeature> features = {features_of(p) & ~(work.split ? kResidual : 0)};
-    Places<kRows> rows;
-    uint4 held[kRows];
-    const auto fetch = [&](int own) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) held[row] = load_addend(p, 0, rows, row, work.column + own);
-    };
-    if (features.has(kResidual)) rows.find(p, work, p.addends[0]), fetch(threadIdx.x % 4 * 8);
     TileOutput output(p, work, scratch, 0);
-    finish(features, output, terms, 0, [&](Values& v, int own) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) add_halves(v[row], held[row], p.gains[0]);
-      if (own + 32 < Columns) fetch(own + 32);
-    });
+    finish(features, output, terms, 0, [&](Values& v, int own) { add_addend(v, own, p, work, 0); });
   }
 
  private:
   template <typename Visit>
   static DEVICE void each(Values& v, Visit visit) {
 #pragma unroll
-    for (int j = 0; j < 8 * kRows; ++j) visit(v[j / 8][j % 8], j / 8, j % 8);
+    for (int j = 0; j < Span * kRows * 8; ++j) {
+      const int group = j / (8 * kRows), row = j / 8 % kRows;
+      visit(v[group][row][j % 8], group, row, j % 8);
+    }
   }
 
-  // Registers cannot be indexed, so this alone is written out for each group from `First` on.
+  // Registers cannot be indexed, so this alone is written out for each round from `First` on.
   template <int First>
-  DEVICE void take(Values& v, int group, const float2 (&factors)[kRows], const float (&bias)[Patches][8]) const {
-    if constexpr (First + 1 < kGroups)
-      if (group != First) return take<First + 1>(v, group, factors, bias);
-    each(v, [&](float& x, int row, int i) {
-      const float sum = to_float(of_patch[row / 2][16 * First + 4 * (i / 2) + 2 * (row % 2) + i % 2]);
-      x = M == Math::int8 ? sum * factors[row].x : fmaf(sum, factors[row].x, bias[row / 2][i]);
+  DEVICE void take(Values& v, int round, const float2 (&factors)[kRows], const float (&bias)[Span][Patches][8]) const {
+    if constexpr (First + 1 < kRounds)
+      if (round != First) return take<First + 1>(v, round, factors, bias);
+    each(v, [&](float& x, int group, int row, int i) {
+      const float sum = to_float(of_patch[row / 2][16 * (Span * First + group) + 4 * (i / 2) + 2 * (row % 2) + i % 2]);
+      x = M == Math::int8 ? sum * factors[row].x : fmaf(sum, factors[row].x, bias[group][row / 2][i]);
     });
     keep_branch<First>();
   }
 
-  static DEVICE void add_second_addend(Values& v, const Product& p, const Work& work, int own) {
-    if (!p.addends[1].data || work.split > 0) return;
+  static DEVICE void add_addend(Values& v, int first, const Product& p, const Work& work, int which) {
     Places<kRows> rows;
-    rows.find(p, work, p.addends[1]);
+    rows.find(p, work, p.addends[which]);
+    TileOutput::each_group(v, first, [&](Group& group, int own) {
+      const int channel = work.column + own;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      add_halves(v[row], load_addend(p, 1, rows, row, work.column + own), p.gains[1]);
+      for (int row = 0; row < kRows; ++row) {
+        const bool exists = rows.exists(row) & (channel < p.out.channels);
+        add_halves(group[row], load8_if(exists, rows.in(p.addends[which], row, channel)), p.gains[which]);
+      }
+    });
   }
 
-  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int group) {
+  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int first_group) {
 #pragma unroll
-    for (int patch = 0; patch < Patches; ++patch)
-      if (work.patch + patch < p.patches && work.column + 32 * group < p.columns) {
-        float4* to = partials_at(p, work, work.split, patch) + 512 * group;
+    for (int i = 0; i < Span * Patches; ++i) {
+      const int patch = i / Span, group = first_group + i % Span;
+      if (work.patch + patch >= p.patches || work.column + 32 * group >= p.columns) continue;
+      float4* to = partials_at(p, work, work.split, patch) + 512 * group;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          const float* x = v[2 * patch + j / 2] + j % 2 * 4;
-          to[128 * j] = {x[0], x[1], x[2], x[3]};
-        }
+      for (int j = 0; j < 4; ++j) {
+        const float* x = v[i % Span][2 * patch + j / 2] + j % 2 * 4;
+        to[128 * j] = {x[0], x[1], x[2], x[3]};
       }
+    }
   }
 };

@@ -77,7 +77,8 @@ struct RoundRows {
 template <bool Normalizes>
 __global__ void __launch_bounds__(512) round_rows(const __grid_constant__ RoundRows a) {
   constexpr int kAhead = 7;  // rounds of 256 channels
-  const int warp = threadIdx.x / 32, x = blockIdx.x * a.warps + warp, first = threadIdx.x % 32 * 8;
+  // Spare warps repeat the last pixel.
+  const int warp = threadIdx.x / 32, x = min(blockIdx.x * a.warps + warp, a.x.width - 1), first = threadIdx.x % 32 * 8;
   const int channels = a.x.channels, rounds = (a.padded + 255) / 256;
   const u32 vectors = shared_base(), own = vectors + 512 * rounds * (4 * Normalizes + warp) + 2 * first;
   const half* from = at(a.x, blockIdx.y, 0, x) + first;
@@ -90,10 +91,8 @@ __global__ void __launch_bounds__(512) round_rows(const __grid_constant__ RoundR
       const int channel = i / 4 * 256 + first + i % 2 * 4;
       copy_async(vectors + 512 * i + 2 * first, (i & 2 ? a.shift : a.scale) + channel, channel < channels);
     }
-    commit_copies(), await_copies<0>(), __syncthreads();
   }
   await_previous_kernel();
-  if (x >= a.x.width) return;
 
   const auto held = [&](int round) -> uint4& { return shared_at<uint4>(own + 512 * round); };
   const auto fetch = [&](int round) {
@@ -115,6 +114,7 @@ __global__ void __launch_bounds__(512) round_rows(const __grid_constant__ RoundR
     }
     const float mean = reduce<32, Sum>(sum) * a.share;
     inverse = rsqrtf(fmaxf(reduce<32, Sum>(squares) * a.share - mean * mean, 0.f) + a.eps), offset = -mean * inverse;
+    __syncthreads();  // each warp's share of the norm's vectors came with its first round
   }
   Peak peak;
 #pragma unroll 1

@@ -1,5 +1,5 @@
 // What 128 threads do with a product's finished values: the activation, one rounding to fp16, and the moments for the
-// next norm. They take a group of 32 columns at a time.
+// next norm. They take `Span` groups of 32 columns at a time.
 //
 // Warp w holds rows 16w to 16w + 15 of each patch, as both mma and wgmma leave them. Weights are packed in an order
 // that gives a thread 8 neighbouring channels of each group, so it stores 16 bytes straight from its registers.
@@ -78,13 +78,22 @@ DEVICE float4* partials_at(const Product& p, const Work& work, int split, int pa
   return p.partials + (index * p.columns + work.column) * 16 + threadIdx.x % 128;
 }
 
-template <int Patches, int Columns, bool OneCell = false>  // all patches are in one cell, so in one image
+template <int Patches, int Columns, int Span,
+          bool OneCell = false>  // all patches are in one cell, so in one image
 struct Output {
   // Moments of channels cover one patch, or all if they share a cell: few enough values for plain fp32 sums to survive
   // a large mean.
   static constexpr int kRows = 2 * Patches, kJoined = OneCell ? Patches : 1, kParts = Patches / kJoined;
   static constexpr int kScratchBytes = 4 * kParts * Columns * sizeof(float);
-  using Values = float[kRows][8];
+  using Group = float[kRows][8];
+  using Values = Group[Span];
+
+  // `own` is this thread's first column in the tile.
+  template <typename Visit>
+  static DEVICE void each_group(Values& v, int own, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < Span; ++i) visit(v[i], own + 32 * i);
+  }
 
   const Product& p;
   const Work& work;
@@ -109,23 +118,19 @@ struct Output {
     if (p.output_channels.data) sync_threads(barrier, 128);  // the last tile's moments may still be in use
   }
 
-  // `own` is this thread's first column in the tile.
   template <typename F>
-  DEVICE void put(Values& v, int own, F features) {
-    const int channel = work.column + own;
-    if (!OneCell && features.has(kGated)) return put_gated(v, channel >> 1);
-    if (features.has(kRare)) activate_all(v, channel);
-    if (features.has(kRare) && p.stores_floats) return put_floats(v, channel);
-#pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      store_if(rows.exists(row) & (channel < p.out.channels), rows.in(p.out, row, channel), narrow(v[row]));
-    if (!OneCell && features.has(kRowMoments) && channel < p.columns)
-#pragma unroll
-      for (int i = 0; i < 8 * kRows; ++i) {
-        const float x = v[i % kRows][i / kRows];
-        row_moments[i % kRows].x += x, row_moments[i % kRows].y = fmaf(x, x, row_moments[i % kRows].y);
-      }
-    if (features.has(kChannelMoments)) sum_channels(v, own);
+  DEVICE void put(Values& v, int first, F features) {
+    if (!OneCell && features.has(kGated)) return each<&Output::store_gated>(v, first);
+    if (features.has(kRare)) {
+      if (p.activation.q0 != 0) each<&Output::apply_activation>(v, first);
+      if (is_set(p.leak)) each<&Output::apply_leak>(v, first);
+      if (p.stores_floats) return store_floats(v[0], first);
+    }
+    each<&Output::store>(v, first);
+    if (!OneCell && features.has(kRowMoments)) each<&Output::sum_rows>(v, first);
+    if (!features.has(kChannelMoments)) return;
+    if (is_ragged) each<&Output::clear_outside>(v, first);
+    each<&Output::sum_channels>(v, first);
   }
 
   template <typename F>
@@ -135,34 +140,61 @@ struct Output {
   }
 
  private:
-  DEVICE void activate_all(Values& v, int channel) const {
-    if (p.activation.q0 != 0)
+  template <void (Output::*Act)(Group&, int)>
+  DEVICE void each(Values& v, int first) {
+    each_group(v, first, [&](Group& group, int own) { (this->*Act)(group, own); });
+  }
+
+  DEVICE bool is_stored(int row, int channel) const { return rows.exists(row) & (channel < p.out.channels); }
+
+  DEVICE void apply_activation(Group& v, int) {
 #pragma unroll
-      for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = activate(v[i / 8][i % 8], p.activation);
-    if (!is_set(p.leak)) return;
+    for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = activate(v[i / 8][i % 8], p.activation);
+  }
+
+  DEVICE void apply_leak(Group& v, int own) {
     float leaks[8];
-    load_leaks(leaks, p.leak, channel);
+    load_leaks(leaks, p.leak, work.column + own);
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = rectify(v[i / 8][i % 8], leaks[i % 8]);
   }
 
-  DEVICE void put_floats(const Values& v, int channel) {
+  DEVICE void store(Group& v, int own) {
+    const int channel = work.column + own;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+      store_if(is_stored(row, channel), rows.in(p.out, row, channel), narrow(v[row]));
+  }
+
+  // Such an output has only one group.
+  DEVICE void store_floats(Group& v, int own) {
+    const int channel = work.column + own;
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
       const float* x = v[i / 2] + i % 2 * 4;
-      if (rows.exists(i / 2) && channel < p.out.channels)
+      if (is_stored(i / 2, channel))
         reinterpret_cast<float4*>(rows.in(p.out, i / 2, 2 * channel))[i % 2] = {x[0], x[1], x[2], x[3]};
     }
   }
 
-  DEVICE void put_gated(const Values& v, int channel) {
+  DEVICE void store_gated(Group& v, int own) {
+    const int channel = (work.column + own) >> 1;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float x[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) x[i] = v[row][i] * activate(v[row][i + 4], p.activation);
-      const uint2 packed = {pack_halves(x[0], x[1]), pack_halves(x[2], x[3])};
-      store_if(rows.exists(row) & (channel < p.out.channels), rows.in(p.out, row, channel), packed);
+      store_if(is_stored(row, channel), rows.in(p.out, row, channel),
+               uint2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])});
+    }
+  }
+
+  DEVICE void sum_rows(Group& v, int own) {
+    if (work.column + own >= p.columns) return;
+#pragma unroll
+    for (int i = 0; i < 8 * kRows; ++i) {
+      const float x = v[i % kRows][i / kRows];
+      row_moments[i % kRows].x += x, row_moments[i % kRows].y = fmaf(x, x, row_moments[i % kRows].y);
     }
   }
 
@@ -191,11 +223,13 @@ struct Output {
     return v[0];
   }
 
-  // Each pair of channels gets a sum and a sum of squares.
-  DEVICE void sum_channels(Values& v, int own) {
-    if (is_ragged)
+  DEVICE void clear_outside(Group& v, int) {
 #pragma unroll
-      for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = rows.exists(i / 8) ? v[i / 8][i % 8] : 0;
+    for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = rows.exists(i / 8) ? v[i / 8][i % 8] : 0;
+  }
+
+  // Each pair of channels gets a sum and a sum of squares.
+  DEVICE void sum_channels(Group& v, int own) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       float sums[8];
