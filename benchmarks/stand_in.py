@@ -34,6 +34,11 @@ DEVICE void idle16(float* d, const u32 (&a)[4]) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %8}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(0));
 }
+DEVICE void idle8(int* d, u32 a0, u32) {  // an m16n8k16 would take as long as an m16n8k32
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+r"(d[0]), "+r"(d[1]) : "r"(a0), "r"(0));
+}
+DEVICE void idle16(int* d, const u32 (&a)[4]) { free_mma(d, a, 0, 0); }
 template <int Long, int Short, typename Sum>
 DEVICE void idle(Sum* d, const u32 (&a)[4]) {
 #pragma unroll
@@ -44,12 +49,7 @@ DEVICE void idle(Sum* d, const u32 (&a)[4]) {
 DEVICE void mma(float* d, u32 a0, u32 a1, u32 b) { free_mma(d, a0, a1, b), idle<2, 0>(d, {a0, a1, a0, a1}); }
 DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<FLOAT_BRAKE>(d, a); }
 DEVICE void mma(u32* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<HALF_BRAKE>(d, a); }
-// A short integer instruction takes as long as a full one. So this one is in fp16, and its result counts for nothing.
-DEVICE void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  free_mma(d, a, b0, b1);
-  u32 unused[2] = {u32(d[0]), u32(d[1])};
-  idle8(unused, a[0], a[1]), free_mma(d, {0, 0, 0, 0}, unused[0], unused[1]);
-}
+DEVICE void mma(int* d, const u32 (&a)[4], u32 b0, u32 b1) { free_mma(d, a, b0, b1), idle<1, 1>(d, a); }
 """
 
 BARE_LOOP = f"""
