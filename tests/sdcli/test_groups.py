@@ -115,7 +115,8 @@ class Spoiling(CpuBackend):
             return loaded
 
         def sample(**inputs):
-            return {"positive": loaded.programs["sampling"](**inputs)["positive"] * [[[[1]]], [[[np.inf]]], [[[1]]]]}
+            factors = np.float32([1, np.inf, 1])[:, None, None, None]  # float64 would round the others differently
+            return {"positive": loaded.programs["sampling"](**inputs)["positive"] * factors}
 
         layers = [replace(layer, half_sums=self.half_sums) for layer in plan.layers]
         spoiled = type("Plan", (), {"layers": layers, "memory": plan.memory, "concessions": []})
