@@ -12,7 +12,7 @@ from sdcli.models.containers.reader import open_file
 from sdcli.models.model import Model
 from sdcli.models.upscaler import load_upscaler
 from sdcli.pictures.formats import check_size, limits_size
-from sdcli.pipeline.choices import chosen, possible_embeddings, possible_loras, templates_of
+from sdcli.pipeline.choices import check_choices, chosen, templates_of
 from sdcli.pipeline.controls import Controls
 from sdcli.pipeline.recipe import steps_for
 from sdcli.pipeline.settle import settle
@@ -66,10 +66,7 @@ class Checker:
         templates = templates_of(request)
         lists = [path for text in templates.values() for path in self._wildcards.files(text)]
         if templates:
-            for name in possible_loras(request, self._wildcards):
-                self._lora_file(name)
-            for name in possible_embeddings(request, self._wildcards):
-                self._find_embedding(name)
+            check_choices(request, self._wildcards, find_lora=self._lora_file, find_embedding=self._find_embedding)
             # One choice stands for all, and has to be the same in every run.
             request = self.chosen(replace(request, seed=0) if request.seed is None else request)
         parts = [part for prompt in request.prompts for part in weighted_parts(prompt)]

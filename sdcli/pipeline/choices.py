@@ -1,7 +1,7 @@
 """A request with wildcards stands for another request for each of its pictures."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,23 +13,24 @@ from sdcli.request import PROMPTS, Request
 from sdcli.settings.prompt import NO_NEGATIVE_LORA
 from sdcli.settings.sampling import RANDOM_SEEDS
 
+_Find = Callable[[str], object]
+
 
 def templates_of(request: Request) -> dict[str, Any]:
     """Its prompts that have wildcards, by their settings' names."""
     return {name: text for name in PROMPTS if (text := getattr(request, name)) and has_wildcards(text)}
 
 
-def possible_loras(request: Request, wildcards: Wildcards) -> list[str]:
-    """The names that its wildcards can give. Raises if a tag is malformed or in the negative prompt, whatever the seed."""
+def check_choices(request: Request, wildcards: Wildcards, *, find_lora: _Find, find_embedding: _Find) -> None:
+    """Raises if any seed would give a missing file, or a tag that is malformed or in the negative prompt."""
     tags = {name: wildcards.tags(text) for name, text in templates_of(request).items()}
     if tags.get("negative_prompt"):
         raise RequestError(NO_NEGATIVE_LORA)
-    return [*dict.fromkeys(tag.name for text in tags.values() for tag in lora_tags(text))]
-
-
-def possible_embeddings(request: Request, wildcards: Wildcards) -> list[str]:
-    texts = (text for text in (*request.prompts, request.negative_prompt) if has_wildcards(text))
-    return [name for text in texts for name in wildcards.embeddings(text)]
+    for name in dict.fromkeys(tag.name for text in tags.values() for tag in lora_tags(text)):
+        find_lora(name)
+    texts = filter(has_wildcards, (*request.prompts, request.negative_prompt))
+    for name in [name for text in texts for name in wildcards.embeddings(text)]:
+        find_embedding(name)
 
 
 def with_seeds(request: Request) -> Request:

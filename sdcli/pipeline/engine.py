@@ -16,7 +16,7 @@ from sdcli.models.model import Model
 from sdcli.models.upscaler import upscaler_cache
 from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
-from sdcli.pipeline.choices import chosen, possible_embeddings, possible_loras, templates_of, without_wildcards
+from sdcli.pipeline.choices import check_choices, chosen, templates_of, without_wildcards
 from sdcli.pipeline.device import Device
 from sdcli.pipeline.drawing import Drawer, Drawing, Outcome
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
@@ -108,10 +108,8 @@ class Engine:
                 for text in about_input:
                     notify(text)
                 wildcards = wildcards.telling(notify)
-                for name in possible_loras(request, wildcards):
-                    self._library.find("lora", name)
-                for name in possible_embeddings(request, wildcards):
-                    self._reader.find(name)
+                find_lora = partial(self._library.find, "lora")
+                check_choices(request, wildcards, find_lora=find_lora, find_embedding=self._reader.find)
                 for each in without_wildcards(request.located(self._library), wildcards):
                     yield from self._drawings_of(place, each, repainting, report, notify)
                     report = Report()

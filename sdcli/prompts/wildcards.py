@@ -55,17 +55,19 @@ class Wildcards:
 
     def tags(self, text: str) -> str:
         """The LoRA tags that any seed can give, one after another."""
-        self._bounds(template := parse_template(text), (), 0)
-        return "".join(sorted(self._tag_finder.tags(template)))
+        return "".join(sorted(self._tag_finder.tags(self._checked(text))))
 
     def embeddings(self, text: str) -> list[str]:
         """The names that any seed can give after `embedding:`."""
-        self._bounds(template := parse_template(text), (), 0)
-        return sorted(self._embedding_finder.tags([*template, " "]))  # the space ends the last name
+        return sorted(self._embedding_finder.tags([*self._checked(text), " "]))  # the space ends the last name
 
     def choose(self, text: str, seed: int) -> str:
+        return self._chosen(self._checked(text), Random(seed))
+
+    def _checked(self, text: str) -> Template:
+        """With its files read. Raises if any seed would fail."""
         self._bounds(template := parse_template(text), (), 0)
-        return self._chosen(template, Random(seed))
+        return template
 
     def _chosen(self, template: Template, random: Random) -> str:
         words = []
