@@ -63,11 +63,7 @@ class Layer:
     floor_ms: float  # operations or bytes at the device's peak rate
     flop: int
     half_sums: bool = False  # it sums partly in fp16, which can overflow where fp32 would not
-
-    @property
-    def is_int8(self) -> bool:
-        """A product of eight-bit operands. A pass that only rounds them is none."""
-        return self.flop > 0 and "int8" in self.detail
+    is_int8: bool = False  # a product of eight-bit operands. A pass that only rounds them is none
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,7 @@ def _in_int8(layer: Layer, op: Conv, tensor: Tensor) -> Layer:
     traffic = _ROUNDING_TRAFFIC * (prod(source) + prod(tensor.shape)) + 2 * prod(op.weight.shape)
     return replace(
         layer,
+        is_int8=True,
         detail=f"int8, {layer.detail}",
         scratch_bytes=4 * int8_product.scratch_floats(op, source, tensor.shape, layer.scratch_bytes // 4),
         estimate_ms=layer.estimate_ms + traffic / FLOATS_PER_MS,

@@ -77,7 +77,7 @@ def round_rows(card: Card, x: View, norm: Mapping[str, object], out: View) -> tu
         x=x, out=out.data, scales=scales.data, padded=2 * out.channels, warps=warps, share=1 / x.channels, **norm
     )
     kernel, grid = Kernel.of("int8.cu", "round_rows", "RoundRows", bool(norm)), (ceil_div(x.width, warps), x.batch)
-    return [Launch(kernel, grid, 32 * warps, fields, (warps + 4 * bool(norm)) * row_bytes)], scales
+    return [Launch(kernel, grid, 32 * warps, fields, (warps + 4 * bool(norm)) * row_bytes, is_short=True)], scales
 
 
 def round_images(card: Card, sources: Sequence[View], affine: Address, out: View) -> tuple[list[Launch], View]:
@@ -90,9 +90,9 @@ def round_images(card: Card, sources: Sequence[View], affine: Address, out: View
         peaks=Address(Buffer(4 * prod(grid))), padded=2 * out.channels, run=run,
     )  # fmt: skip
     return [
-        Launch(Kernel.of("int8.cu", "round_images", "RoundImages", False), grid, 256, fields),
+        Launch(Kernel.of("int8.cu", "round_images", "RoundImages", False), grid, 256, fields, is_short=True),
         Launch(
             Kernel.of("int8.cu", "round_images", "RoundImages", True), grid, 256,
-            fields | dict(out=out.data, scales=scales.data),
+            fields | dict(out=out.data, scales=scales.data), is_short=True,
         ),
     ], scales  # fmt: skip

@@ -150,6 +150,7 @@ class Launch:
     threads: int
     fields: dict[str, object]  # of the kernel's struct; those left out are zero
     shared_bytes: int = 0
+    is_short: bool = False  # a pass of a few microseconds, which is `spread` where it may start early
     layer: Layer | None = None
     result: Tensor | None = None  # the graph's tensor that it helps to compute
     starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done

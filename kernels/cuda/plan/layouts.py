@@ -265,21 +265,22 @@ class Matrix:
         return head
 
     def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
-        launches = []
-        for part, offset in zip(self.parts, self.payload_offsets, strict=False):
-            is_shortcut = part.first_step > 0
-            fields = part.fields(payloads.plus(offset)) | dict(
-                channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
-                first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
-                gated=self.gated, stacks_rows=self.stacks_rows,
-                vectors=8 * part.steps, chunk_vectors=8 if is_shortcut else self.depth // 8,
-                taps=1 if is_shortcut else self.taps,
-            )  # fmt: skip
-            if self.mix is not None and not is_shortcut:
-                fields |= dict(mixes=True, mix=tuple(self.mix.flat))
-            blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
-            launches.append(Launch(part.kernel, (blocks, self.phases), 128, fields))
-        return launches
+        return [self._packing(index, payloads, out, channel_scale) for index in range(len(self.parts))]
+
+    def _packing(self, index: int, payloads: Address, out: Address, channel_scale: Address | None = None) -> Launch:
+        part = self.parts[index]
+        is_shortcut = part.first_step > 0
+        fields = part.fields(payloads.plus(self.payload_offsets[index])) | dict(
+            channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
+            first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
+            gated=self.gated, stacks_rows=self.stacks_rows,
+            vectors=8 * part.steps, chunk_vectors=8 if is_shortcut else self.depth // 8,
+            taps=1 if is_shortcut else self.taps,
+        )  # fmt: skip
+        if self.mix is not None and not is_shortcut:
+            fields |= dict(mixes=True, mix=tuple(self.mix.flat))
+        blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
+        return Launch(part.kernel, (blocks, self.phases), 128, fields)
 
     def installation(self, at: Address, staging: Address) -> tuple[Address, list[Launch]]:
         """Where to upload the payloads, and what to run then."""
@@ -299,7 +300,7 @@ class Matrix:
                 inner=inner, outer=body.plus(128 * steps * self.columns), inner_bias=at.plus(self.sums_at), out=body,
                 bias=at, columns=self.columns,
             )  # fmt: skip
-            packing = self.packing(payloads, inner, None)[0], self.packing(payloads, body, None)[1]
+            packing = self._packing(0, payloads, inner), self._packing(1, payloads, body)
             return payloads, [*gains, *packing, Launch(COMPOSE, (self.columns // 32, steps), 64, fields)]
         if not self.layer_norm:
             return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed, None)

@@ -37,16 +37,16 @@ class Groups(NamedTuple):
 
 def layer_norm(x: View, out: View, vectors: dict[str, object], eps: float) -> Launch:
     grid = (ceil_div(x.width, 4), x.height, x.batch)
-    return Launch(Kernel.of("norms.cu", "layer_norm", "LayerNorm"), grid, 128, dict(x=x, out=out, eps=eps, **vectors))
+    fields = dict(x=x, out=out, eps=eps, **vectors)
+    return Launch(Kernel.of("norms.cu", "layer_norm", "LayerNorm"), grid, 128, fields, is_short=True)
 
 
 def channel_moments(x: View) -> tuple[Launch, ChannelMoments]:
     vectors, parts = ceil_div(x.channels, 8), ceil_div(x.shape.pixels, 32)
     moments = Moments(Address(Buffer(x.batch * parts * vectors * 64)), parts * vectors * 8, parts)
     kernel = Kernel.of("norms.cu", "channel_moments", "ChannelMoments")
-    launch = Launch(
-        kernel, (ceil_div(parts * vectors, 128), x.batch), 128, dict(x=x, out=moments, vectors=vectors, width=x.width)
-    )
+    grid = (ceil_div(parts * vectors, 128), x.batch)
+    launch = Launch(kernel, grid, 128, dict(x=x, out=moments, vectors=vectors, width=x.width), is_short=True)
     return launch, ChannelMoments(moments, x.channels, 0, 8 * vectors)
 
 
@@ -56,7 +56,7 @@ def group_affine(groups: Groups) -> tuple[Launch, Address]:
     threads = 1024 if groups.sources[0].moments.parts * groups.size > 4096 else 128
     kernel = Kernel.of("norms.cu", "group_affine", "GroupAffine", threads)
     fields = dict(groups=groups.fields(), out=out, padded_channels=padded)
-    return Launch(kernel, (groups.norm.groups, batch), threads, fields), out
+    return Launch(kernel, (groups.norm.groups, batch), threads, fields, is_short=True), out
 
 
 def takes_one_launch(card: Card, shape: Shape, groups: int) -> bool:
@@ -70,4 +70,4 @@ def group_norm(groups: Groups, sources: Sequence[View], out: View, silu: bool) -
     flat = [view.flattened() for view in sources]
     fields = dict(groups=groups.fields(), sources=flat, out=out.flattened(), size=groups.size)
     grid = (out.channels // 64, ceil_div(out.shape.pixels, 128), out.batch)
-    return Launch(Kernel.of("norms.cu", "group_norm", "GroupNorm", silu), grid, 256, fields)
+    return Launch(Kernel.of("norms.cu", "group_norm", "GroupNorm", silu), grid, 256, fields, is_short=True)

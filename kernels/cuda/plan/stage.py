@@ -9,11 +9,12 @@ from sdcli.kernels.backend import Layer, Method, Precision, Stage
 from sdcli.kernels.cuda.plan.batch import Widened, retiled, run_us
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.choose import Chooser, live_bytes
+from sdcli.kernels.cuda.plan.emit import wanted_moments
 from sdcli.kernels.cuda.plan.fuse import fuse, fusions_for
 from sdcli.kernels.cuda.plan.int8 import with_int8
 from sdcli.kernels.cuda.plan.launch import Launch, Offsets, Transfer, View
 from sdcli.kernels.cuda.plan.layouts import Matrix, WeightLayout
-from sdcli.kernels.cuda.plan.lower import Lowering, wanted_moments
+from sdcli.kernels.cuda.plan.lower import Lowering
 from sdcli.kernels.cuda.plan.nodes import Nodes, Product
 from sdcli.kernels.cuda.plan.place import lifetimes, place
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem

@@ -174,7 +174,7 @@ class CudaBackend(CudaPlanner):
             for slabs, wanted in ((memory.host_weights, plan.streamed), (memory.weights, plan.resident)):
                 if missing := slabs.add(wanted):
                     memory.arena_owner = None
-                    load_weights(self._device, missing, memory.arena.ptr, progress, memory.ring)
+                    load_weights(self._device, missing, memory.arena.ptr, memory.ring, progress)
         except BaseException:
             memory.release()  # a half-written slab must not pass for a loaded one
             raise
@@ -219,9 +219,7 @@ class CudaBackend(CudaPlanner):
         if swaps_weights:
             weights = lay_out(plan.resident, base)
             base += total_bytes(plan.resident)
-            reload_weights = (
-                partial(load_weights, self._device, weights, base, None, self._memory.ring) if weights else None
-            )
+            reload_weights = partial(load_weights, self._device, weights, base, self._memory.ring) if weights else None
         addresses: dict[Block, int] = {layout: weights[layout] for layout in plan.resident}
         addresses |= {layout: self._memory.host_weights.addresses[layout] for layout in plan.streamed}
         if plan.original:

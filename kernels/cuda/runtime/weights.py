@@ -55,12 +55,12 @@ def load_weights(
     device: Gpu,
     addresses: Mapping[WeightLayout, int],
     staging: int,
+    pinned: RingMemory,
     progress: Progress | None = None,
-    pinned: RingMemory | None = None,
 ) -> None:
     """`staging` is the address of scratch memory on the card."""
     done, total = 0, sum(layout.nbytes for layout in addresses)
-    with Ring(device, (pinned or RingMemory(device)).enough_for(total)) as ring:
+    with Ring(device, pinned.enough_for(total)) as ring:
         uploads = _Uploads(device, ring, _converted_on_card(_parts(addresses)))
         for layout, address in addresses.items():
             ring.copy(address, [(0, layout.head().view("u1"))])

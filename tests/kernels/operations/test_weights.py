@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdcli.kernels.cuda.plan.layouts import Matrix
-from sdcli.kernels.cuda.runtime.ring import PIECES, Ring
+from sdcli.kernels.cuda.runtime.ring import PIECES, Ring, RingMemory
 from sdcli.kernels.cuda.runtime.weights import CONVERTS_TO, load_weights, packing_kernels
 from sdcli.kernels.formats import BLOCKS, is_quantized
 from sdcli.kernels.graph import Conv, Padding, conv2d, layer_norm
@@ -194,7 +194,7 @@ def uploaded(backend, stored):
     for kernel in packing_kernels([matrix]):
         device.prepare(kernel)
     slab, staging = (device.allocate(nbytes, on_host=True) for nbytes in (matrix.nbytes, matrix.staging_bytes))
-    load_weights(device, {matrix: slab.ptr}, staging.ptr)
+    load_weights(device, {matrix: slab.ptr}, staging.ptr, RingMemory(device))
     return ctypes.string_at(slab.ptr + matrix.body_at if matrix.stays_quantized else staging.ptr, stored.nbytes)
 
 

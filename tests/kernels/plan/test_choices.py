@@ -9,7 +9,7 @@ import pytest
 from sdcli.bench import variants
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
-from sdcli.kernels.cuda.plan import attention, choose, fuse, lower
+from sdcli.kernels.cuda.plan import attention, choose, emit, fuse
 from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS, Card, tensor_rates
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.stage import FusedGraph
@@ -77,7 +77,7 @@ def test_long_launches_go_in_pieces(cuda, monkeypatch):
     graph = Blocks().unet(20, 24)
     card = replace(cuda.card, multiprocessors=2)
     whole = FusedGraph(card, "test", graph, "auto", "fp16").fastest
-    monkeypatch.setattr(lower, "LONGEST_LAUNCH_MS", 0.002)
+    monkeypatch.setattr(emit, "LONGEST_LAUNCH_MS", 0.002)
     pieces = FusedGraph(card, "test", graph, "auto", "fp16").fastest
     assert len(pieces.launches) > len(whole.launches) or cuda.card.is_hopper
     want, got = (results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph)) for plan in (whole, pieces))
