@@ -92,8 +92,9 @@ struct GroupAffine {
   int padded_channels;
 };
 
+// Told nothing of how many blocks must fit, the compiler saves registers by waiting for each load in turn.
 template <int Threads>
-__global__ void __launch_bounds__(Threads) group_affine(const __grid_constant__ GroupAffine a) {
+__global__ void __launch_bounds__(Threads, 1) group_affine(const __grid_constant__ GroupAffine a) {
   const Groups& g = a.groups;
   const int n = blockIdx.y, first = blockIdx.x * g.size, end = first + g.size;
   const int own = min(first + int(threadIdx.x), end - 1);
@@ -118,7 +119,7 @@ struct GroupNorm {
 };
 
 template <bool Silu>
-__global__ void __launch_bounds__(256) group_norm(const __grid_constant__ GroupNorm a) {
+__global__ void __launch_bounds__(256, 3) group_norm(const __grid_constant__ GroupNorm a) {
   __shared__ float2 of_group[8];
   const int n = blockIdx.z, channel = 64 * blockIdx.x + threadIdx.x % 8 * 8, first = 128 * blockIdx.y + threadIdx.x / 8;
   const int first_group = divide(64 * blockIdx.x, a.size).quotient, group = first_group + threadIdx.x / 32;
