@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -52,8 +52,7 @@ def interleaved(pictures: Sequence[Floats]) -> Floats:
     return np.stack(pictures, axis=1).reshape(-1, *pictures[0].shape[1:])
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     stage: str
     name: str
     method: str  # a convolution method, "gemm", "attention", or the name of a pass over memory

@@ -1,7 +1,7 @@
 """For each graph: the order of work, each convolution's method, when tensors die, and what it all costs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from re import sub
 
@@ -205,8 +205,7 @@ def _in_int8(layer: Layer, op: Conv, tensor: Tensor) -> Layer:
     """Slower than float32: here it is a reference for the cards."""
     source = tensor.inputs[0].shape
     traffic = _ROUNDING_TRAFFIC * (prod(source) + prod(tensor.shape)) + 2 * prod(op.weight.shape)
-    return replace(
-        layer,
+    return layer._replace(
         is_int8=True,
         detail=f"int8, {layer.detail}",
         scratch_bytes=4 * int8_product.scratch_floats(op, source, tensor.shape, layer.scratch_bytes // 4),

@@ -118,7 +118,7 @@ class Spoiling(CpuBackend):
             factors = np.float32([1, np.inf, 1])[:, None, None, None]  # float64 would round the others differently
             return {"positive": loaded.programs["sampling"](**inputs)["positive"] * factors}
 
-        layers = [replace(layer, half_sums=self.half_sums) for layer in plan.layers]
+        layers = [layer._replace(half_sums=self.half_sums) for layer in plan.layers]
         spoiled = type("Plan", (), {"layers": layers, "memory": plan.memory, "concessions": []})
         return replace(loaded, programs={**loaded.programs, "sampling": sample}, plan=spoiled)
 

@@ -40,7 +40,7 @@ class Overflowing(CpuBackend):
             self.failures -= 1
             return {"picture": loaded.programs["decode"](**inputs)["picture"] + (np.inf if self.failures >= 0 else 0)}
 
-        layers = [replace(layer, half_sums=self.precisions[layer.stage] == "fp16") for layer in plan.layers]
+        layers = [layer._replace(half_sums=self.precisions[layer.stage] == "fp16") for layer in plan.layers]
         plan = SimpleNamespace(layers=layers, memory=plan.memory, concessions=[])
         return replace(loaded, programs={**loaded.programs, "decode": decode}, plan=plan)
 

@@ -1,6 +1,6 @@
 """What lowering keeps from node to node, and the passes that several kinds of node need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from math import ceil, prod
 
 from sdcli.kernels import graph as ops
@@ -13,6 +13,7 @@ from sdcli.kernels.cuda.plan.launch import Address, Launch, Moments, View
 from sdcli.kernels.cuda.plan.layouts import Leaks, NormVectors, WeightLayout
 from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Product, Round
 from sdcli.kernels.cuda.plan.norms import ChannelMoments, Groups
+from sdcli.kernels.cuda.plan.repeats import Pattern, apart
 from sdcli.kernels.graph import Tensor
 from sdcli.kernels.weights import Weight
 
@@ -33,6 +34,7 @@ class Emitter:
         self.row_moments: dict[Tensor, Moments] = {}
         self.channel_moments: dict[Tensor, ChannelMoments] = {}
         self.wants_rows, self.wants_channels = wanted_moments(nodes)
+        self._patterns: dict[Hashable, Pattern] = {}
 
     def layer(
         self, method: str, us: float, nbytes: int, *, flop: int = 0, detail: str = "", scratch: int = 0,
@@ -51,6 +53,20 @@ class Emitter:
         if launch.is_short and self.card.launches_early:
             launch.spread(self.card.multiprocessors, self.card.shared_bytes)
         self.target += launch.in_pieces(ceil(kind.estimate_ms / bands / LONGEST_LAUNCH_MS), self.card.multiprocessors)
+
+    def emit_or_repeat(self, kind: Hashable, operands: Iterable[object], work: Callable[[], None]) -> None:
+        """`work` must do nothing but emit launches, and those must follow from the kind and the operands alone."""
+        forms, addresses = apart(operands)
+        pattern = self._patterns.get(key := (kind, forms))
+        if not (repeats := pattern and pattern.at(addresses)):
+            first = len(self.target)
+            work()
+            self._patterns[key] = Pattern(self.target[first:], addresses)
+            return
+        layers = {id(each.layer): each.layer._replace(name=self.name) for each in repeats if each.layer}
+        for launch in repeats:
+            launch.layer, launch.result = layers[id(launch.layer)], self.result
+        self.target += repeats
 
     def use(self, layout: WeightLayout) -> Address:
         self.layouts[layout] = None

@@ -5,7 +5,7 @@ A plan makes tens of thousands of these tuples, and `tuple.__new__` does so in h
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self, cast
 
@@ -155,6 +155,13 @@ class Launch:
     result: Tensor | None = None  # the graph's tensor that it helps to compute
     starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done
     awaits: list[Transfer] = field(default_factory=list)  # copies that must arrive before it runs
+    # A repeat shares an earlier launch's fields. For each block that those name, it has its own and a further offset.
+    moved: Mapping[Block, tuple[Block, int]] | None = None
+
+    def repeated(self, moved: Mapping[Block, tuple[Block, int]]) -> "Launch":
+        repeat = Launch(self.kernel, self.grid, self.threads, self.fields, self.shared_bytes, self.is_short, self.layer)
+        repeat.moved, repeat.named_blocks = moved, [moved[block][0] for block in self.named_blocks]
+        return repeat
 
     def spread(self, multiprocessors: int, shared_bytes: int) -> None:
         """Asks for shared memory that it does not need, or its blocks would crowd the first multiprocessors to be free."""
@@ -178,7 +185,13 @@ class Launch:
 
     def blocks(self) -> list[Block]:
         """All that it reads or writes."""
-        found: list[Block] = [transfer.target for transfer in self.starts]
+        return (
+            [*(transfer.target for transfer in self.starts), *self.named_blocks] if self.starts else self.named_blocks
+        )
+
+    @cached_property
+    def named_blocks(self) -> list[Block]:
+        found: list[Block] = []
         pending: list[Any] = [value for value in self.fields.values() if type(value) in _MAY_NAME_BLOCKS]
         while pending:
             kind = type(value := pending.pop())

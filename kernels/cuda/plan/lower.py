@@ -1,6 +1,7 @@
 """From fused nodes and their choices to launches over symbolic buffers."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from math import prod
 from typing import assert_never
 
@@ -176,23 +177,27 @@ class Lowering(Emitter):
                 self.emit("layer norm", norms.layer_norm(views[0], out, vectors.fields(self.use(vectors)), eps))
             case ops.Sinusoid(width):
                 self.emit("sinusoid", elementwise.sinusoid(self._floats[inputs[0]], out, width))
-            case ops.Attention(heads):
+            case ops.Attention():
                 q, k, v = map(self.flat, views[:3])
                 self.reread |= {k.data.block, v.data.block}
                 key_counts = self._floats[inputs[3]] if inputs[3:] else None
-                launch, *joins = attend(self.card, op, q, k, v, out.flattened(), key_counts, self._pictures)
-                flop, half_sums = ops.textbook_flop(tensor), self.card.gains_by_half_sums
-                us = estimates.attention_us(self.card, flop, heads * q.shape.rows * k.width)
-                detail = f"{heads} heads of {q.channels // heads}, {q.width} x {k.width}"
-                nbytes = 4 * (prod(q.shape) + prod(k.shape))
-                self.emit(self.layer("attention", us, nbytes, flop=flop, detail=detail, half_sums=half_sums), launch)
-                for join in joins:
-                    self.emit("reduce", join)
+                operands = q, k, v, out.flattened(), key_counts
+                self.emit_or_repeat((op, k == v), operands, partial(self._attend, op, *operands))
             case ops.Conv() | ops.GroupNorm():
                 raise AssertionError("fusing gives these nodes of their own")
             case _:
                 assert_never(op)
         self.views[tensor] = out
+
+    def _attend(self, op: ops.Attention, q: View, k: View, v: View, out: View, key_counts: View | None) -> None:
+        launch, *joins = attend(self.card, op, q, k, v, out, key_counts, self._pictures)
+        flop, half_sums = 4 * prod(out.shape) * k.width, self.card.gains_by_half_sums
+        us = estimates.attention_us(self.card, flop, op.heads * q.shape.rows * k.width)
+        detail = f"{op.heads} heads of {q.channels // op.heads}, {q.width} x {k.width}"
+        nbytes = 4 * (prod(q.shape) + prod(k.shape))
+        self.emit(self.layer("attention", us, nbytes, flop=flop, detail=detail, half_sums=half_sums), launch)
+        for join in joins:
+            self.emit("reduce", join)
 
     def _round(self, tensor: Tensor, node: Round) -> None:
         out = self.views[tensor] = View.halves(tensor.shape)

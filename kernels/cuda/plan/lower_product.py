@@ -1,8 +1,8 @@
 """From a product and its choice to its launches, with the passes before and after it."""
 
-from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from math import prod
+from typing import NamedTuple, cast
 
 from sdcli.kernels import graph as ops
 from sdcli.kernels.cuda.plan import elementwise, estimates
@@ -17,13 +17,18 @@ from sdcli.kernels.cuda.plan.scale import scale_weights
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Tensor
 
-_product_us = lru_cache(1024)(estimates.product_us)  # a network repeats a few products many times
+
+class _Views(NamedTuple):
+    windowed: list[View]
+    shortcuts: list[View]
+    addends: list[View]
+    out: View
 
 
 def lower_product(
     to: Emitter, tensor: Tensor, node: Product, choice: Choice, result: View, stores_floats: bool = False
 ) -> None:
-    card, whole = to.card, Problem.of(node, tensor)
+    whole = Problem.of(node, tensor)
     problem = choice.recast(whole)
     windowed, shortcuts = ([to.views[t] for t in group] for group in (node.sources, node.shortcut_sources))
     addends = [to.views[addend].broadcast(tensor.shape) for addend in node.addends]
@@ -57,24 +62,45 @@ def lower_product(
         parts = ceil_div(problem.columns, choice.tile.columns if choice.splits == 1 else JOIN_COLUMNS)
         rows = Moments(Address(Buffer(8 * out.shape.rows * parts)), out.width * parts, parts)
         fields["output_rows"] = to.row_moments[tensor] = rows
-
-    bands = choice.bands(problem)
-    band_parts = [choice.moment_parts(count, out.width) * problem.phases for _, count in bands]
-    moments, pairs = None, problem.columns // 2
     if tensor in to.wants_channels and not node.gated:
-        parts = sum(band_parts)
+        parts = sum(choice.moment_parts(count, out.width) * problem.phases for _, count in choice.bands(problem))
+        pairs = problem.columns // 2
         moments = Moments(Address(Buffer(8 * out.batch * parts * pairs)), parts * pairs, parts)
-        to.channel_moments[tensor] = ChannelMoments(moments, tensor.channels, 1, pairs)
+        fields["output_channels"], to.channel_moments[tensor] = (
+            moments,
+            ChannelMoments(moments, tensor.channels, 1, pairs),
+        )
 
+    conv, views = node.conv, _Views(windowed, shortcuts, addends, out)
+    kind = (
+        whole,
+        choice,
+        conv.weight.shape,
+        conv.padding,
+        node.gains,
+        node.composed,
+        not node.factor,
+        *fields,
+        *transfers,
+    )
+    operands = *windowed, *shortcuts, *addends, out, *fields.values()
+    to.emit_or_repeat(kind, operands, partial(_emit_product, to, node, whole, choice, views, fields, transfers))
+
+
+def _emit_product(
+    to: Emitter, node: Product, whole: Problem, choice: Choice, views: _Views, fields: dict[str, object],
+    transfers: list[Transfer],
+) -> None:  # fmt: skip
+    card, problem, (windowed, shortcuts, addends, out) = to.card, choice.recast(whole), views
     main = to.layer(
-        choice.method, _product_us(card, whole, choice), whole.moved_bytes, flop=whole.flop,
+        choice.method, estimates.product_us(card, whole, choice), whole.moved_bytes, flop=whole.flop,
         detail=_describe(node, whole, choice), scratch=choice.scratch_bytes(problem),
         half_sums=choice.tile.math(card, problem) == "half_sums" or choice.tile.is_winograd,
     )  # fmt: skip
     if node.int8:
-        flop = 2 * tensor.shape.rows * sum(prod(conv.weight.shape) for conv in node.convs)
+        flop = 2 * whole.out.rows * sum(prod(conv.weight.shape) for conv in node.convs)
         floor_us = estimates.floor_us(card, flop // 2, whole.moved_bytes, True)
-        main = replace(main, flop=flop, floor_ms=floor_us / 1e3, is_int8=True)
+        main = main._replace(flop=flop, floor_ms=floor_us / 1e3, is_int8=True)
     layers, partials = [main], None
     if choice.splits > 1:
         partials = Address(Buffer(choice.partial_bytes(problem)))
@@ -88,21 +114,24 @@ def lower_product(
     else:
         fields |= dict(pad_top=top, pad_left=left)
 
-    for (first, count), parts in zip(bands, band_parts, strict=True):
+    bands, moments = choice.bands(problem), cast(Moments | None, fields.get("output_channels"))
+    for first, count in bands:
         if choice.band:
             windowed = [patches.rows(0, count)]
             to.emit(unfolding, elementwise.unfold(image_view, windowed[0], problem, top - first * problem.stride, left))
         own = fields | dict(output_channels=moments)
         own_shortcuts = [shortcut.rows(first, count) for shortcut in shortcuts]
         own_addends = [(addend.rows(first, count), gain) for addend, gain in zip(addends, node.gains, strict=True)]
-        views = windowed, own_shortcuts, own_addends, out.rows(first, count)
-        launches = multiply(card, problem, choice, *views, own, partials)
+        band = windowed, own_shortcuts, own_addends, out.rows(first, count)
+        launches = multiply(card, problem, choice, *band, own, partials)
         launches[0].awaits, transfers = transfers, []
         for join in launches[1:]:
             join.is_short = True
         for layer, launch in zip(layers, launches, strict=False):
             to.emit(layer, launch, bands=len(bands))
-        moments = moments and moments._replace(data=moments.data.plus(8 * parts * pairs))
+        if moments:
+            parts = choice.moment_parts(count, out.width) * problem.phases
+            moments = moments._replace(data=moments.data.plus(4 * parts * problem.columns))
 
 
 def _weights(to: Emitter, matrix: Matrix) -> tuple[dict[str, object], list[Transfer]]:

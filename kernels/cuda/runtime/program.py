@@ -11,7 +11,7 @@ from sdcli.kernels.cuda.plan.launch import Address, Block, Launch
 from sdcli.kernels.cuda.plan.stage import StagePlan
 from sdcli.kernels.cuda.runtime.gpu import Action
 from sdcli.kernels.cuda.runtime.memory import DeviceMemory
-from sdcli.kernels.cuda.runtime.structs import encode
+from sdcli.kernels.cuda.runtime.structs import encode_all
 
 RUNS_AHEAD = 3  # enough that the card never waits for Python, and few enough for a true progress bar
 PROFILE_REPEATS = 10
@@ -26,9 +26,7 @@ class CudaProgram:
         self.generation, self.launches = memory.generation, len(plan.hoisted) + len(plan.launches)
         self._addresses, self._reload_weights = addresses, reload_weights
         self._step_invariant: dict[str, Array] = {}
-        self._arguments = {
-            x: encode(x, self._resolve, self._device.encode_map) for x in (*plan.hoisted, *plan.launches)
-        }
+        self._arguments = encode_all([*plan.hoisted, *plan.launches], addresses, self._device.encode_map)
         self._hoisted, self._main = (
             self._device.capture(partial(self._launch, launches)) if launches else lambda: None
             for launches in (plan.hoisted, plan.launches)
