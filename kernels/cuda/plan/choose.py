@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sdcli.kernels.backend import Method
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.estimates import total_us
+from sdcli.kernels.cuda.plan.estimates import least_us, total_us
 from sdcli.kernels.cuda.plan.fuse import unrepeated
 from sdcli.kernels.cuda.plan.launch import ceil_div, round_up
 from sdcli.kernels.cuda.plan.nodes import Nodes, Plain
@@ -40,23 +40,31 @@ class Option(NamedTuple):
 
 
 def candidates(card: Card, problem: Problem, method: Method) -> Iterator[Choice]:
-    methods = ["gemm"] if problem.is_linear else ["direct", "implicit", "im2col"] if method == "auto" else [method]
-    for name in methods:
-        if name == "im2col" and problem.phases > 1:
-            continue
-        if name == "direct" and problem.source.channels <= 8 and problem.phases == 1 and not problem.shortcut_channels:
-            yield Choice(name, THIN_TILE)
-            continue
-        haloed = name == "direct"
-        on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
-        for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
-            if tile.haloed != haloed or not can_run(card, problem, tile):
-                continue
-            for band in _bands(card, problem, forced=method == "im2col") if name == "im2col" else [0]:
-                for splits in _splits(card, problem, Choice(name, tile, band=band)):
-                    yield Choice(name, tile, splits, False, band)
-                    if haloed and problem.normalizes:
-                        yield Choice(name, tile, splits, True)
+    for name, band in _ways(card, problem, method):
+        yield from _tilings(card, problem, name, band)
+
+
+def _ways(card: Card, problem: Problem, method: Method) -> Iterator[tuple[str, int]]:
+    """Each method, with each of its bands."""
+    for name in ["gemm"] if problem.is_linear else ["direct", "implicit", "im2col"] if method == "auto" else [method]:
+        if name != "im2col":
+            yield name, 0
+        elif problem.phases == 1:
+            yield from ((name, band) for band in _bands(card, problem, forced=method == "im2col"))
+
+
+def _tilings(card: Card, problem: Problem, method: str, band: int) -> Iterator[Choice]:
+    haloed = method == "direct"
+    if haloed and problem.source.channels <= 8 and problem.phases == 1 and not problem.shortcut_channels:
+        yield Choice(method, THIN_TILE)
+        return
+    on_hopper = card.is_hopper and not (haloed and (problem.stride > 1 or max(problem.window) > 3))
+    for tile in HOPPER_TILES if on_hopper else PORTABLE_TILES:
+        if tile.haloed == haloed and can_run(card, problem, tile):
+            for splits in _splits(card, problem, whole := Choice(method, tile, 1, False, band)):
+                yield whole if splits == 1 else Choice(method, tile, splits, False, band)
+                if haloed and problem.normalizes:
+                    yield Choice(method, tile, splits, True)
 
 
 def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
@@ -92,10 +100,17 @@ def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
 @lru_cache(4096)
 def options(card: Card, problem: Problem, method: Method) -> list[Option]:
     """From the fastest to the leanest: each needs less scratch memory than the one before."""
-    rated = [
-        Option(total_us(card, problem, choice), choice.scratch_bytes(choice.recast(problem)), choice)
-        for choice in candidates(card, problem, method)
-    ]
+    rated: list[Option] = []
+    for name, band in _ways(card, problem, method):
+        if rated:  # most methods lose even at the card's peak rate, whatever their tile
+            ideal = Choice(name, THIN_TILE, band=band)
+            us, scratch = least_us(card, problem, ideal), ideal.scratch_bytes(problem)
+            if any(option.us < us and option.scratch <= scratch for option in rated):
+                continue
+        rated += [
+            Option(total_us(card, problem, choice), choice.scratch_bytes(choice.recast(problem)), choice)
+            for choice in _tilings(card, problem, name, band)
+        ]
     useful: list[Option] = []
     for option in sorted(rated, key=lambda option: option[:2]):
         if not useful or option.scratch < useful[-1].scratch:

@@ -139,7 +139,16 @@ def round_us(card: Card, elements: int, by_image: bool) -> float:
 
 
 def total_us(card: Card, problem: Problem, choice: Choice) -> float:
-    total = product_us(card, problem, choice)
+    return _with_passes(product_us(card, problem, choice), card, problem, choice)
+
+
+def least_us(card: Card, problem: Problem, choice: Choice) -> float:
+    """Were its matrix kernel to run at the card's peak rate, without Winograd."""
+    peak_us = floor_us(card, problem.flop, problem.moved_bytes, card.gains_by_half_sums)
+    return _with_passes(choice.band_count(problem) * launch_us(card) + peak_us, card, problem, choice)
+
+
+def _with_passes(total: float, card: Card, problem: Problem, choice: Choice) -> float:
     if choice.splits > 1:
         total += join_us(card, problem, choice)
     if choice.band:

@@ -28,7 +28,7 @@ class Block(Protocol):
     def nbytes(self) -> int: ...
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     nbytes: int
 

@@ -16,7 +16,7 @@ from sdcli.kernels.cuda.plan.layouts import NormVectors, WeightLayout
 from sdcli.kernels.cuda.plan.lower_product import lower_product
 from sdcli.kernels.cuda.plan.nodes import Nodes, Normalize, Plain, Product, Round, RowSum
 from sdcli.kernels.cuda.plan.scale import scale
-from sdcli.kernels.cuda.plan.tiling import Choice
+from sdcli.kernels.cuda.plan.tiling import Choice, Problem
 from sdcli.kernels.graph import Graph, Tensor
 
 
@@ -27,6 +27,7 @@ class Lowering(Emitter):
         stage: str,
         graph: Graph,
         nodes: Nodes,
+        problems: Mapping[Tensor, Problem],
         choices: Mapping[Tensor, Choice],
         streamed: Collection[WeightLayout] = (),
         pictures: int = 1,
@@ -49,11 +50,11 @@ class Lowering(Emitter):
                     out = View(
                         wide.data, 2 * wide.image_stride, 2 * wide.row_stride, 2 * wide.pixel_stride, *tensor.shape
                     )
-                    lower_product(self, tensor, node, choices[tensor], out, stores_floats=True)
+                    lower_product(self, tensor, node, problems[tensor], choices[tensor], out, stores_floats=True)
                     self._keep_floats(tensor, wide._replace(channels=tensor.channels))
                 case Product():
                     self.views[tensor] = self._place_of(tensor)
-                    lower_product(self, tensor, node, choices[tensor], self.views[tensor])
+                    lower_product(self, tensor, node, problems[tensor], choices[tensor], self.views[tensor])
                 case Normalize(op, inputs, silu):
                     self.views[tensor] = self.normalize(op, inputs, silu)
                 case Round():

@@ -26,9 +26,14 @@ class _Views(NamedTuple):
 
 
 def lower_product(
-    to: Emitter, tensor: Tensor, node: Product, choice: Choice, result: View, stores_floats: bool = False
+    to: Emitter,
+    tensor: Tensor,
+    node: Product,
+    whole: Problem,
+    choice: Choice,
+    result: View,
+    stores_floats: bool = False,
 ) -> None:
-    whole = Problem.of(node, tensor)
     problem = choice.recast(whole)
     windowed, shortcuts = ([to.views[t] for t in group] for group in (node.sources, node.shortcut_sources))
     addends = [to.views[addend].broadcast(tensor.shape) for addend in node.addends]

@@ -1,11 +1,14 @@
-"""The work behind each tensor, once neighbouring operations have been fused."""
+"""The work behind each tensor, once neighbouring operations have been fused.
+
+No node is ever changed. The common kinds are not frozen only since that would slow fusing down.
+"""
 
 from dataclasses import dataclass
 
 from sdcli.kernels.graph import Conv, Function, GroupNorm, LayerNorm, LeakyRelu, Op, Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Plain:
     """An operation as the graph has it."""
 
@@ -28,7 +31,7 @@ class Round:
     norm: GroupNorm | LayerNorm | None  # comes first. A group norm has SiLU, and gives one scale for each image
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Product:
     """activation(factor * convs(prologue(sources)) + shortcut(shortcut_sources) + gains * addends)"""
 

@@ -53,7 +53,7 @@ def _lowest_gaps(blocks: Sequence[Block], spans: Mapping[Block, Span], launches:
         for start, end in sorted(chain(alive[first], *beginning[first + 1 : last + 1])):
             if start >= offset + size:
                 break
-            offset = max(offset, end)
+            offset = end if end > offset else offset  # noqa: FURB136 - `max` would add a third to the time
         offsets[block], taken, top = offset, (offset, offset + size), max(top, offset + size)
         for ranges in (beginning[first], *alive[first : last + 1]):
             ranges.append(taken)

@@ -112,7 +112,7 @@ class FusedGraph:
         largest: int = ANY_SIZE,
     ) -> StagePlan:
         """`window` bytes of streamed weights may be on their way. Buffers over `largest` bytes stay on the host."""
-        lowered = Lowering(self.card, self.name, self._graph, self.nodes, choices, streamed)
+        lowered = Lowering(self.card, self.name, self._graph, self.nodes, self.problems, choices, streamed)
         return _placed(self._graph, choices, lowered, streamed, window, largest)
 
 
@@ -122,7 +122,7 @@ class BatchGraph:
     def __init__(self, alone: FusedGraph, stage: Stage) -> None:
         self._card, self._name, self._pictures = alone.card, alone.name, stage.pictures
         self._wide = wide = Widened(stage, alone.nodes)
-        problems = _problems(wide.nodes)
+        self._problems = problems = _problems(wide.nodes)
         rows, channels = wanted_moments(wide.nodes)
         choices = ((wide.tensors[tensor], choice) for tensor, choice in alone.fastest_choices.items())
         self._choices = {
@@ -133,7 +133,7 @@ class BatchGraph:
     @cached_property
     def fastest(self) -> StagePlan:
         graph, nodes = self._wide.graph, self._wide.nodes
-        lowered = Lowering(self._card, self._name, graph, nodes, self._choices, (), self._pictures)
+        lowered = Lowering(self._card, self._name, graph, nodes, self._problems, self._choices, (), self._pictures)
         return _placed(graph, self._choices, lowered)
 
 
