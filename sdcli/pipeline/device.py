@@ -46,9 +46,9 @@ class Device:
     ) -> tuple["Plan", Mapping[str, "Program"]]:
         """Plans and loads the stages, unless they were the last to be loaded."""
         if self._loaded is None or self._loaded[0] != stages:
-            with report.timing("compile"), _without_collecting():
+            with report.timing("compile"), without_collecting():
                 plan = self.backend.plan(stages)
-            with report.timing("load"), _without_collecting():
+            with report.timing("load"), without_collecting():
                 loaded = self.borrow().load(plan, progress)
                 self.backend.synchronize()
             report.timings["load_s"] -= loaded.compile_s
@@ -70,8 +70,8 @@ class Device:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A plan is many objects and no garbage. Python's searches for some would add half to its time."""
+def without_collecting() -> Iterator[None]:
+    """Graphs and plans are many objects and no garbage. Python's searches for some would add half to their time."""
     if was_enabled := gc.isenabled():
         gc.disable()
     try:

@@ -17,7 +17,7 @@ from sdcli.models.upscaler import upscaler_cache
 from sdcli.pictures.record import Record
 from sdcli.pipeline.checker import Checker
 from sdcli.pipeline.choices import check_choices, chosen, templates_of, without_wildcards
-from sdcli.pipeline.device import Device
+from sdcli.pipeline.device import Device, without_collecting
 from sdcli.pipeline.drawing import Drawer, Drawing, Outcome
 from sdcli.pipeline.events import Event, Listener, NoticeEvent
 from sdcli.pipeline.groups import as_failure, group_key, group_size
@@ -121,11 +121,11 @@ class Engine:
     def _drawings_of(
         self, place: int, request: Request, repainting: Repainting | None, report: Report, notify: Callable[[str], None]
     ) -> Iterator[Drawing]:
-        with report.timing("load"):
+        with report.timing("load"), without_collecting():
             settle_with_loras = partial(self._settling(request), notify=notify, repainting=repainting)
         with report.timing("text"):
             settled = settle_with_loras(request)
-        with report.timing("compile"):
+        with report.timing("compile"), without_collecting():
             job = self._job(settled)
         used = self._used_files(settled)
         for index in range(request.batch_count):
