@@ -104,6 +104,8 @@ def _generate(
     report = Report()
     with report.timing("load"):
         engine = place.engine(loading, previews=bool(explore.preview))
+        if isinstance(place, Here):  # while the device opens
+            outputs.rehearse()
         asked = [options | values for values in swept.settings] if swept else [options]
         requests = [earlier.checked(engine, request, given) for request, given in zip(requests, asked, strict=True)]
         if swept or limits_size(outputs.extension):  # so that nothing fails after the work

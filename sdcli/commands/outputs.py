@@ -47,6 +47,10 @@ class Outputs:
     def extension(self) -> str:
         return self._destination.extension if self._destination else ".png"
 
+    def rehearse(self) -> None:
+        """An encoder's first use imports its modules. On a thread, that would hold up the next picture's work."""
+        encode(Image.new("RGB", (1, 1)), self.extension, None)
+
     def write(self, pictures: Iterable[Picture], model: str = "") -> dict[str, Any]:
         """Returns the files, as `--json` lists them. `model` is for `--name`."""
         settings, sweep = self._settings, self._sweep
