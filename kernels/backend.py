@@ -49,7 +49,7 @@ class Stage:
 
 def interleaved(pictures: Sequence[Floats]) -> Floats:
     """Each picture's rows, in the order that a stage of several pictures has them."""
-    return np.stack(pictures, axis=1).reshape(-1, *pictures[0].shape[1:])
+    return np.stack(pictures, axis=1).reshape(-1, *pictures[0].shape[1:]) if len(pictures) > 1 else pictures[0]
 
 
 class Layer(NamedTuple):

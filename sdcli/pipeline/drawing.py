@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby, islice
 from typing import NamedTuple, cast
 
 from sdcli.errors import NumericError
 from sdcli.kernels.errors import Error
 from sdcli.pipeline.device import Device
-from sdcli.pipeline.events import Listener
+from sdcli.pipeline.events import Event, Listener
 from sdcli.pipeline.groups import Group, Member, failing, group_size, prepare
 from sdcli.pipeline.job import Job
 from sdcli.pipeline.picture import Picture, UsedFile
@@ -64,9 +65,10 @@ class Drawer:
         with ThreadPoolExecutor(1) as ahead:
             while waiting:
                 drawings = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-                group = self._loaded(drawings, size)
-                for members in drawings, [*islice(waiting, size)]:  # no sooner: the thread would slow planning down
-                    prepare(members, size, ahead)
+                prepare_once = cache(partial(prepare, drawings, size, ahead))
+                group = self._loaded(drawings, size, prepare_once)
+                prepare_once()
+                prepare([*islice(waiting, size)], size, ahead)
                 for outcome in self._draw(drawings, group):
                     yield outcome
                     waiting += islice(alike, 1)  # settled while the card decodes the next picture
@@ -79,8 +81,14 @@ class Drawer:
                 return group_size(first.job, backend, count, self.batch_size)
         return 1
 
-    def _loaded(self, drawings: Sequence[Drawing], size: int) -> Group:
-        group = Group(drawings, size, self.device, self.emit)
+    def _loaded(self, drawings: Sequence[Drawing], size: int, when_planned: Callable[[], None] = lambda: None) -> Group:
+        """A thread would slow planning down, so it waits for the first event, such as the progress of loading."""
+
+        def emit(event: Event) -> None:
+            when_planned()
+            self.emit(event)
+
+        group = Group(drawings, size, self.device, emit)
         group.load()
         return group
 

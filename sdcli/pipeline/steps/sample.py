@@ -48,6 +48,10 @@ class Sample(JointStep):
         return 2 if self.of.guidance.has_negative else 1
 
     @cached_property
+    def _schedule(self) -> Schedule:
+        return self.of.schedule()
+
+    @cached_property
     def _runs(self) -> list[list[tuple[_Row, ...]]]:
         """For each call of the denoiser until they stop changing, the rows of each run of the UNet."""
         guidance, calls = self.of.guidance, []
@@ -90,7 +94,7 @@ class Sample(JointStep):
         return Stage(graph, of.request.conv_method, leaner, spare_bytes, of.request.precision, _PER_PICTURE)
 
     def runs(self, stage: str) -> int:
-        steps = zip(self.of.schedule().sigmas[1:], self.of.units_by_step, strict=True)
+        steps = zip(self._schedule.sigmas[1:], self.of.units_by_step, strict=True)
         targets = [target for target, units in steps if self._stage_names[units] == stage]
         return len(self._runs[0]) * sum(TRAITS[self.of.sampler].calls if target else 1 for target in targets)
 
@@ -107,16 +111,16 @@ class Sample(JointStep):
 
     def prepare(self, members: Sequence[tuple[Self, State]], pool: Executor) -> None:
         if (seeds := _seeds_of(members)) not in self._prepared_noise:
-            self._prepared_noise[seeds] = pool.submit(lambda: self._noise(*seeds, self.of.schedule()))
+            self._prepared_noise[seeds] = pool.submit(self._noise, *seeds)
 
     def run_together(self, members: Sequence[tuple[Self, State]], runner: Runner) -> list[State | NumericError]:
-        of, backend, schedule, count = self.of, runner.backend, self.of.schedule(), len(members)
+        of, backend, schedule, count = self.of, runner.backend, self._schedule, len(members)
         members = [*members, *[members[-1]] * (runner.pictures - count)]
         states, seeds = [state for _, state in members], _seeds_of(members)
         start = _joined([state.values for state in states])
         denoiser = self._denoiser(members, start, runner)
         prepared = self._prepared_noise.pop(seeds, None)
-        first, noise = prepared.result() if prepared else self._noise(*seeds, schedule)
+        first, noise = prepared.result() if prepared else self._noise(*seeds)
         process = samplers.Process(
             denoiser,
             denoiser.unguided,
@@ -139,9 +143,9 @@ class Sample(JointStep):
             for state, latent in zip(states, latents, strict=False)
         ]
 
-    def _noise(self, seeds: Sequence[int], subseeds: Sequence[int], schedule: Schedule) -> _Noise:
+    def _noise(self, seeds: Sequence[int], subseeds: Sequence[int]) -> _Noise:
         """For one picture after another on the first axis: the noise to start from, and that of the steps."""
-        request, cells = self.of.request, self.of.cells
+        request, cells, schedule = self.of.request, self.of.cells, self._schedule
         draws = joint_draws(request.rng, seeds, cells)
         first = next(draws)
         if request.subseed_strength:
