@@ -9,7 +9,7 @@
 // the queries hold the level there. That saves two of each score's four instructions.
 //
 // With two slabs, two warpgroups share 64 queries, and the keys must be the values too: one ring holds both.
-#include "softmax.cuh"
+#include "softmax_hopper.cuh"
 #include "hopper.cuh"
 
 struct FoldedQueries {
@@ -129,27 +129,45 @@ struct Block {
     commit_wgmmas();
   }
 
+  // A warpgroup past the last query only passes the tiles and the turns on, which takes no power from the others.
+  DEVICE void stand_by(const Queries& queries, int my_turn, int next_turn) {
+    q.take(q.kLoaded), q.release();
+#pragma unroll 1
+    for (int first = 0; first < queries.keys + Extra * Keys; first += Keys) {
+      if (first > 0 && first < queries.keys) sync_threads(my_turn, 256), signal_threads(next_turn, 256);
+      take_tile(k), k.release();
+      take_tile(v), v.release();
+    }
+  }
+
   DEVICE void attend(int warpgroup) {
     const int my_turn = 1 + warpgroup, next_turn = 1 + (warpgroup + 1) % Warpgroups;
     if (warpgroup == Warpgroups - 1) signal_threads(next_turn, 256);
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
       const Queries queries = queries_at<kRows>(a, item);
+      if (queries.first + 64 * warpgroup >= a.q.width) {
+        stand_by(queries, my_turn, next_turn);
+        continue;
+      }
       const int first_query = queries.first + 64 * warpgroup + threadIdx.x / 32 % 4 * 16;
       auto own_queries = take_queries(warpgroup);
-      Softmax<Keys, kWidth, false, Folded> softmax;
-      u32 weights[Keys / 16][4];
+      OnePassSoftmax<Keys, kWidth, Folded> softmax;
 
+      u32 keys = take_tile(k), values;
+
+      // The next tiles are taken while the tensor cores work, so that nothing lies between a softmax and its products.
       const auto weigh = [&](int first_key, bool is_first) {
-        pin(softmax.scores);
+        if (Extra || first_key + Keys < queries.keys) keys = take_tile(k);
+        values = take_tile(v);
+        await_wgmmas<0>();
+        pin(softmax.scores), pin(softmax.out);
         k.release();
+        if (!is_first) v.release();
         softmax.mask(a, queries, first_query, first_key);
-        softmax.settle(a.scale, is_first);
-        softmax.exponentiate();
-      };
-      const auto keep_weights = [&] {
-#pragma unroll
-        for (int i = 0; i < Keys / 16; ++i) softmax.weights(weights[i], i);
+        softmax.weigh(a.scale, is_first, [&] {
+          if constexpr (Folded) own_queries.hold(softmax.level);
+        });
       };
       const auto await_output = [&] {
         await_wgmmas<0>();
@@ -157,32 +175,22 @@ struct Block {
         v.release();
       };
 
-      start_scores(softmax.scores, own_queries, take_tile(k));
-      await_wgmmas<0>();
+      start_scores(softmax.scores, own_queries, keys);
       weigh(0, true);
-      if constexpr (Folded) own_queries.hold(softmax.level);
-      keep_weights();
 #pragma unroll 1
       for (int first = Keys; first < queries.keys; first += Keys) {
-        const u32 keys = take_tile(k);
         sync_threads(my_turn, 256);
         start_scores(softmax.scores, own_queries, keys);
-        start_output(softmax.out, weights, take_tile(v));
+        start_output(softmax.out, softmax.operands, values);
         signal_threads(next_turn, 256);
-        await_wgmmas<1>();
         weigh(first, false);
-        await_output();
-        softmax.rescale();
-        if constexpr (Folded)
-          if (softmax.level_rose) own_queries.hold(softmax.level);
-        keep_weights();
       }
       float extra_scores[kExtraKeys / 2];  // apart from the others, or ptxas serialises the wgmmas
       if constexpr (Extra)
-        start_scores(extra_scores, own_queries, take_tile(k));
+        start_scores(extra_scores, own_queries, keys);
       else
         q.release();
-      start_output(softmax.out, weights, take_tile(v));
+      start_output(softmax.out, softmax.operands, values);
       await_output();
       if constexpr (Extra) {
         pin(extra_scores);
@@ -257,8 +265,8 @@ template <int Head,        // channels of a head
 __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(const __grid_constant__ Attention a) {
   Block<Head, Slabs, Keys, Warpgroups, Extra, Folded> block(a, warp_uniform(shared_base()));
   if (threadIdx.x == 0) block.q.init(4 * Warpgroups);
-  if (threadIdx.x == 32) block.k.init(4 * Warpgroups, 32);
-  if (threadIdx.x == 64) block.v.init(4 * Warpgroups, 32);
+  if (threadIdx.x == 32) block.k.init(4 * Warpgroups, 32 * Folded);
+  if (threadIdx.x == 64) block.v.init(4 * Warpgroups, 32 * Folded);
   publish_shared();
   __syncthreads();
 

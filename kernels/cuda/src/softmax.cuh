@@ -73,16 +73,9 @@ DEVICE void join_scores(u32 parts, float (&scores)[Count]) {
   }
 }
 
-// 22 bits of a float, as a pair of halves that count 1 and 2048.
-constexpr u32 kUnits = 0x68003c00;
-DEVICE float from_halves(u32 pair) { return fmaf(half_to_float(u16(pair >> 16)), 2048.f, half_to_float(u16(pair))); }
-DEVICE u32 to_halves(float x) { return pack_halves(x - from_halves(pack_halves(0, x / 2048)), x / 2048); }
-
 // The running softmax of a warp's 16 queries. Element i of a thread's scores or outputs belongs to query
 // lane / 4 + 8 (i / 2 % 2), and to column 8 (i / 4) + 2 (lane % 4) + i % 2.
-//
-// If `Folded`, the products do some of its work: scores arrive less the level, and the totals are the first
-// of 8 more columns of the output.
+// If `Folded`, the totals are the first of 8 more columns of the output.
 template <int Keys, int Values, bool HalfSums = false, bool Folded = false>
 struct Softmax {
   float scores[Keys / 2];
@@ -93,15 +86,18 @@ struct Softmax {
 
   DEVICE float& score_at(int row, int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; }
 
+  // It goes backwards, in runs of 8 keys, since most tiles lose few or none.
   DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
-    if (!a.causal && first_key + Keys <= queries.keys) return;
+    const auto visible = [&](int query) {
+      return (a.causal ? min(queries.keys, query + 1) : queries.keys) - first_key;
+    };
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int query = first_query + threadIdx.x % 32 / 4 + 8 * row;
-      const int visible = (a.causal ? min(queries.keys, query + 1) : queries.keys) - first_key - threadIdx.x % 4 * 2;
+    for (int run = Keys / 8 - 1; run >= 0; --run) {
+      if (8 * run + 8 <= visible(first_query)) return;
 #pragma unroll
-      for (int i = 0; i < Keys / 4; ++i)
-        if (i / 2 * 8 + i % 2 >= visible) score_at(row, i) = -3e38f;
+      for (int i = 0; i < 4; ++i)
+        if (8 * run + int(threadIdx.x % 4) * 2 + i % 2 >= visible(first_query + threadIdx.x % 32 / 4 + i / 2 * 8))
+          scores[4 * run + i] = -3e38f;
     }
   }
 
@@ -116,20 +112,18 @@ struct Softmax {
   // by far. So most tiles need no peak for each row, and no rescaling.
   DEVICE void settle(float scale, bool is_first) {
     constexpr float kHeadroom = HalfSums ? 2 : 8;  // in bits: a tile's sum of weighted values must fit its format
-    if (is_first && !Folded) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
+    if (is_first) level[0] = peak(0) * scale, level[1] = peak(1) * scale;
     int largest[2] = {};  // positive floats compare as their bits do, which Hopper takes three at a time
 #pragma unroll
     for (int i = 0; i < Keys / 2; ++i) {
-      if (!Folded) scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
+      scores[i] = fmaf(scores[i], scale, -level[i / 2 % 2]);
       largest[i / 2 % 2] = max(largest[i / 2 % 2], __float_as_int(scores[i]));
     }
-    level_rose = is_first ? Folded : lanes_where(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
+    level_rose = !is_first && lanes_where(max(largest[0], largest[1]) > __float_as_int(kHeadroom));
     if (!level_rose) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float wanted = level[row] + (is_first ? peak(row) : fmaxf(peak(row), 0.f));
-      const float next = Folded ? from_halves(to_halves(wanted)) : wanted,
-                  rise = next - level[row];  // as far as rounding lets it
+      const float next = level[row] + fmaxf(peak(row), 0.f), rise = next - level[row];  // as far as rounding lets it
       level[row] = next;
       total[row] *= decay[row] = fast_exp2(-rise);
 #pragma unroll
@@ -140,16 +134,13 @@ struct Softmax {
   // Turns settled scores into weights.
   DEVICE void exponentiate() {
 #pragma unroll
-    for (int i = 0; i < Keys / 2; ++i) {
-      scores[i] = fast_exp2(scores[i]);
-      if (!Folded) total[i / 2 % 2] += scores[i];
-    }
+    for (int i = 0; i < Keys / 2; ++i) total[i / 2 % 2] += scores[i] = fast_exp2(scores[i]);
   }
 
   DEVICE void rescale() {
     if (!level_rose) return;
 #pragma unroll
-    for (int i = 0; i < Values / 2 + 4 * Folded; ++i) out[i] *= decay[i / 2 % 2];
+    for (int i = 0; i < Values / 2; ++i) out[i] *= decay[i / 2 % 2];
   }
 
   // Completes the output so far, and turns the extra keys' scores into their final weights.

@@ -146,6 +146,16 @@ def test_two_level_sums_have_room_for_large_values(geforce):
     assert_within(got, *expected(geforce, q, k, v, 1, precision="fp16"))
 
 
+@pytest.mark.parametrize("rise", [11, 15, 17, 200])
+@pytest.mark.parametrize("size", [40, 64])
+def test_later_keys_that_outscore_the_first_tile(backend, size, rise):
+    """By so many bits: less than fp16 holds, more, and more than fp32 holds."""
+    q, k, v = np.zeros((1, 1, 2, size)), np.zeros((1, 1, 300, size)), normal(0, (1, 1, 300, size))
+    q[:, :, 0, 0], k[:, :, 140::7, 0], gain = 1, rise, 1 / score_scale(size)
+    got = run(backend, lambda *x: attention(*x, heads=1, gain=gain), q, k, v, precision="fp32-sums")
+    assert_within(got, *expected(backend, q * gain, k, v, 1))
+
+
 def test_queries_keys_and_values_as_views_of_one_tensor(backend):
     x = normal(0, (2, 5, 7, 240))
 
