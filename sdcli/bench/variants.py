@@ -13,7 +13,7 @@ from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Precision
 from sdcli.kernels.cuda.plan.attention import attend
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.choose import candidates
+from sdcli.kernels.cuda.plan.choose import SERIAL_TILES, candidates
 from sdcli.kernels.cuda.plan.launch import Kernel, View
 from sdcli.kernels.cuda.plan.stage import FusedGraph, StagePlan
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem
@@ -101,6 +101,8 @@ def _choices(card: Card, problem: Problem) -> Iterator[Choice]:
     }
     for choice in candidates(card, problem, "auto"):
         yield replace(choice, splits=1)
+        if choice.tile in SERIAL_TILES and choice.steps(problem) > 6 and not (problem.is_linear or problem.int8):
+            yield replace(choice, splits=1, serial_splits=3)
         if choice.tile in splittable and choice.steps(problem) > 1:
             yield replace(
                 choice, splits=3 if choice.steps(choice.recast(problem)) > 6 and choice.tile.columns < 128 else 2

@@ -118,6 +118,11 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64) {
   update_barrier(barrier, 0, -bytes);
 }
 
+// Blocks run one after another here, so each plays its peer's part too. Only a GPU tests that the two agree.
+DEVICE void sync_cluster() {}
+DEVICE void arrive_at_peer(u32 barrier) { arrive(barrier); }
+constexpr auto load_bytes_with_peer = load_bytes;
+
 // As device.py encodes it.
 struct EmulatedMap {
   const u8* data;

@@ -69,6 +69,13 @@ def geforce(request):
     return _backend(request)
 
 
+@pytest.fixture(params=["emulated-sm_90", "gpu"])
+def hopper(request):
+    if not (backend := _backend(request)).card.is_hopper:
+        pytest.skip("another card's kernels")
+    return backend
+
+
 @pytest.fixture
 def every_eligible_layer(monkeypatch):
     """Under int8. A test's layers are too small to gain by it."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from sdcli.kernels.backend import Stage
 from sdcli.kernels.cuda.plan.card import Card
-from sdcli.kernels.cuda.plan.choose import HOPPER_TILES, PORTABLE_TILES, can_run
+from sdcli.kernels.cuda.plan.choose import HOPPER_TILES, PORTABLE_TILES, SERIAL_TILES, can_run
 from sdcli.kernels.cuda.plan.estimates import attention_us, pass_us, total_us
 from sdcli.kernels.cuda.plan.nodes import Node, Nodes, Normalize, Plain, Product, Round
 from sdcli.kernels.cuda.plan.tiling import Choice, Problem, Tile
@@ -73,8 +73,13 @@ class Widened:
 
 
 @lru_cache(4096)
-def retiled(card: Card, problem: Problem, alone: Choice, emits_rows: bool, emits_channels: bool) -> Choice:
-    """The fastest choice for a widened problem that sums as `alone` does."""
+def retiled(
+    card: Card, problem: Problem, alone: Choice, reads_rows: bool, emits_rows: bool, emits_channels: bool
+) -> Choice:
+    """The fastest choice for a widened problem that sums as `alone` does. The flags are about norms' moments.
+
+    A batch fills the card without splitting, so one block may sum all splits in turn, and spare the join.
+    """
 
     def order(tile: Tile) -> object:
         choice, size = replace(alone, tile=tile), alone.recast(problem).out[1:3]
@@ -86,7 +91,12 @@ def retiled(card: Card, problem: Problem, alone: Choice, emits_rows: bool, emits
         )
 
     tiles = [tile for tile in (*HOPPER_TILES, *PORTABLE_TILES) if order(tile) == order(alone.tile)]
-    choices = [alone, *(replace(alone, tile=tile) for tile in tiles if can_run(card, problem, tile))]
+    tiles = [tile for tile in tiles if can_run(card, problem, tile) and tile.can_normalize >= alone.fuses_norm]
+    choices = [alone, *(replace(alone, tile=tile) for tile in tiles)]
+    # A join takes each split as it was scaled, and gives moments of rows for every 32 columns.
+    if alone.splits > 1 and not (problem.int8 or reads_rows or emits_rows):
+        serial = replace(alone, splits=1, serial_splits=alone.splits)
+        choices += [replace(serial, tile=tile) for tile in tiles if tile in SERIAL_TILES]
     return min(choices, key=lambda choice: total_us(card, problem, choice))
 
 

@@ -27,7 +27,12 @@ HOPPER_TILES = [
     *(Tile("hopper", "gathered", 256, columns) for columns in (128, 160)),
     *(Tile("hopper", "haloed", 128, columns) for columns in (64, 128, 160)),
     *(Tile("hopper", "haloed", 256, columns) for columns in (32, 64, 128, 160)),
-    Tile("hopper", "winograd", 256, 128),
+    *(Tile("hopper", "winograd", 256, columns) for columns in (128, 160)),
+]
+SERIAL_TILES = [
+    Tile("hopper", "gathered", 128, 96),
+    Tile("hopper", "gathered", 128, 160),
+    Tile("hopper", "haloed", 128, 160),
 ]
 THIN_TILE = Tile("thin", "gathered", 64, 64)
 NEGLIGIBLE = 0.01  # of a stage's time: a smaller gain is not worth a higher peak
@@ -63,13 +68,13 @@ def _tilings(card: Card, problem: Problem, method: str, band: int) -> Iterator[C
         if tile.haloed == haloed and can_run(card, problem, tile):
             for splits in _splits(card, problem, whole := Choice(method, tile, 1, False, band)):
                 yield whole if splits == 1 else Choice(method, tile, splits, False, band)
-                if haloed and problem.normalizes:
+                if tile.can_normalize and problem.normalizes:
                     yield Choice(method, tile, splits, True)
 
 
 def can_run(card: Card, problem: Problem, tile: Tile) -> bool:
-    if tile.packs_winograd and problem.source.channels * problem.columns > 512 * 512:
-        return False  # the weights would grow by too much
+    if tile.packs_winograd and problem.source.channels * problem.columns >= 1280 * 1280:
+        return False  # such layers hold much of a UNet's weights, and these would grow by a third
     if tile.is_winograd:
         suits = problem.phases == 4 if tile.form == "upsampling" else (problem.window, problem.stride) == ((3, 3), 1)
         return suits and card.half_flop_per_clock > 0 and not (problem.int8 or problem.sensitive)

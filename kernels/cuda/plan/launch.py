@@ -151,6 +151,7 @@ class Launch:
     fields: dict[str, object]  # of the kernel's struct; those left out are zero
     shared_bytes: int = 0
     is_short: bool = False  # a pass of a few microseconds, which is `spread` where it may start early
+    cluster: int = 1  # blocks that run together, and can reach one another's shared memory
     layer: Layer | None = None
     result: Tensor | None = None  # the graph's tensor that it helps to compute
     starts: list[Transfer] = field(default_factory=list)  # copies to begin once the earlier launches are done
@@ -159,7 +160,16 @@ class Launch:
     moved: Mapping[Block, tuple[Block, int]] | None = None
 
     def repeated(self, moved: Mapping[Block, tuple[Block, int]]) -> "Launch":
-        repeat = Launch(self.kernel, self.grid, self.threads, self.fields, self.shared_bytes, self.is_short, self.layer)
+        repeat = Launch(
+            self.kernel,
+            self.grid,
+            self.threads,
+            self.fields,
+            self.shared_bytes,
+            self.is_short,
+            self.cluster,
+            self.layer,
+        )
         repeat.moved, repeat.named_blocks = moved, [moved[block][0] for block in self.named_blocks]
         return repeat
 

@@ -20,7 +20,7 @@ from sdcli.kernels.graph import Conv, GroupNorm, LayerNorm
 from sdcli.kernels.int8 import BLOCK
 from sdcli.kernels.weights import Bytes, Floats, Stored, Weight
 
-COLUMN_SUMS = Kernel.of("pack.cu", "column_sums", "ColumnSums")
+FOLD_NORM = Kernel.of("pack.cu", "fold_norm", "FoldNorm")
 ROUND_WEIGHTS = Kernel.of("int8.cu", "round_weights", "RoundWeights")
 COMPOSE = Kernel.of("compose.cu", "compose", "Compose")
 ALIGNMENT = 256
@@ -133,7 +133,7 @@ class Part:
 class Matrix:
     """A product's weights: the fp32 bias, a second vector of its columns, a folded layer norm's vectors, then the body.
 
-    The second vector holds their sums under a layer norm, their scales in eight bits, or the inner bias if composed.
+    The second vector holds their means under a layer norm, their scales in eight bits, or the inner bias if composed.
     The body is the packed matrix. Where a linear layer is quantized it is the parts' payloads instead, and the
     matrix is packed into scratch memory before each use.
     """
@@ -259,24 +259,28 @@ class Matrix:
                 is_inner = self.composed and not part.first_step
                 head[self.sums_at // 4 if is_inner else part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
         if self.gated:
-            head[: self.columns] = head[: self.columns].reshape(2, -1, 4).swapaxes(0, 1).reshape(-1)
+            values, gates = head[: self.columns].reshape(2, -1, 4)
+            head[: self.columns] = np.stack([values / 2, gates], axis=1).reshape(-1)
         if self.layer_norm:
             head[self.norm_at // 4 :] = NormVectors(self.layer_norm).head()
         return head
 
-    def packing(self, payloads: Address, out: Address, channel_scale: Address | None) -> list[Launch]:
-        return [self._packing(index, payloads, out, channel_scale) for index in range(len(self.parts))]
+    def packing(self, payloads: Address, out: Address, head: Address | None = None) -> list[Launch]:
+        """Given the head, a layer norm is folded in."""
+        return [self._packing(index, payloads, out, head) for index in range(len(self.parts))]
 
-    def _packing(self, index: int, payloads: Address, out: Address, channel_scale: Address | None = None) -> Launch:
+    def _packing(self, index: int, payloads: Address, out: Address, head: Address | None = None) -> Launch:
         part = self.parts[index]
         is_shortcut = part.first_step > 0
         fields = part.fields(payloads.plus(self.payload_offsets[index])) | dict(
-            channel_scale=channel_scale, out=out, columns=self.columns, weight_steps=self.steps,
+            out=out, columns=self.columns, weight_steps=self.steps,
             first_column=part.first_column, first_step=part.first_step, padded_rows=part.padded_rows,
             gated=self.gated, stacks_rows=self.stacks_rows,
             vectors=8 * part.steps, chunk_vectors=8 if is_shortcut else self.depth // 8,
             taps=1 if is_shortcut else self.taps,
         )  # fmt: skip
+        if head and self.layer_norm:
+            fields |= dict(channel_scale=head.plus(self.norm_at), column_means=head.plus(self.sums_at))
         if self.mix is not None and not is_shortcut:
             fields |= dict(mixes=True, mix=tuple(self.mix.flat))
         blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
@@ -293,7 +297,7 @@ class Matrix:
             sizes = dict(columns=self.columns, steps=self.int8_steps, weight_steps=self.steps, taps=self.taps)
             fields = {"weights": packed, "out": body, "scales": at.plus(self.sums_at), **sizes}
             rounding = Launch(ROUND_WEIGHTS, (self.columns // 4,), 128, fields)
-            return payloads, [*gains, *self.packing(payloads, packed, None), rounding]
+            return payloads, [*gains, *self.packing(payloads, packed), rounding]
         if self.composed:
             inner, steps = staging.plus(self.payload_offsets[-1]), self.parts[0].steps
             fields = dict(
@@ -303,19 +307,13 @@ class Matrix:
             packing = self._packing(0, payloads, inner), self._packing(1, payloads, body)
             return payloads, [*gains, *packing, Launch(COMPOSE, (self.columns // 32, steps), 64, fields)]
         if not self.layer_norm:
-            return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed, None)
-
-        def sum_columns(into: Address) -> Launch:
-            fields: dict[str, object] = dict(weights=packed, out=into, columns=self.columns, weight_steps=self.steps)
-            return Launch(COLUMN_SUMS, (self.columns // 4,), 128, fields)
-
-        # W shift joins the bias. The sums of W scale are taken after rounding, or the mean would not cancel.
-        scale = at.plus(self.norm_at)
-        shift = scale.plus(NormVectors(self.layer_norm).nbytes // 2)
-        return payloads, [
-            *gains, *self.packing(payloads, packed, shift), sum_columns(at),
-            *self.packing(payloads, packed, scale), sum_columns(at.plus(self.sums_at)),
-        ]  # fmt: skip
+            return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed)
+        fields = NormVectors(self.layer_norm).fields(at.plus(self.norm_at)) | dict(
+            weights=packed, bias=at, means=at.plus(self.sums_at), columns=self.columns, weight_steps=self.steps,
+            share=1 / self.layer_norm.scale.shape[0],
+        )  # fmt: skip
+        folding = [*gains, *self.packing(payloads, packed), Launch(FOLD_NORM, (self.columns // 4,), 128, fields)]
+        return payloads, folding if self.stays_quantized else folding + self.packing(payloads, packed, at)
 
 
 _MATRICES = WeakValueDictionary[tuple[object, ...], Matrix]()

@@ -130,8 +130,6 @@ def _emit_product(
         band = windowed, own_shortcuts, own_addends, out.rows(first, count)
         launches = multiply(card, problem, choice, *band, own, partials)
         launches[0].awaits, transfers = transfers, []
-        for join in launches[1:]:
-            join.is_short = True
         for layer, launch in zip(layers, launches, strict=False):
             to.emit(layer, launch, bands=len(bands))
         if moments:
@@ -150,12 +148,12 @@ def _weights(to: Emitter, matrix: Matrix) -> tuple[dict[str, object], list[Trans
         payloads, weights = weights, Address(Buffer(matrix.packed_bytes))
         nbytes = matrix.nbytes + matrix.packed_bytes
         layer = to.layer("unpack", estimates.pass_us(to.card, nbytes), nbytes, scratch=matrix.packed_bytes)
-        for launch in matrix.packing(payloads, weights, at.plus(matrix.norm_at) if matrix.layer_norm else None):
+        for launch in matrix.packing(payloads, weights, at):
             launch.awaits, transfers = transfers, []
             to.emit(layer, launch)
     changes = weights.block is not matrix
     fields = dict(weights=weights, weights_change=changes, bias=at)
-    return fields | {"of_columns": at.plus(matrix.sums_at)}, transfers
+    return fields | {"column_scales": at.plus(matrix.sums_at) if matrix.int8 else None}, transfers
 
 
 def _scaled_weights(to: Emitter, matrix: Matrix, factor: Tensor) -> tuple[dict[str, object], list[Transfer]]:
@@ -174,6 +172,7 @@ def _describe(node: Product, problem: Problem, choice: Choice) -> str:
     activation = "leaky relu" if isinstance(node.activation, ops.LeakyRelu) else str(node.activation)
     features = {
         f"{choice.splits} splits": choice.splits > 1,
+        f"{choice.serial_splits} splits in turn": choice.serial_splits > 1,
         f"bands of {choice.band}": 0 < choice.band < out.height,
         "int8": node.int8,
         "winograd": tile.is_winograd,

@@ -11,6 +11,7 @@ from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, V
 from sdcli.kernels.cuda.plan.tiling import Cells, Choice, Problem
 
 JOIN_COLUMNS = 32
+PAIRED_FLOP = 2e10  # a shorter launch loses more by waiting for its peers than it gains
 THIN_BLOCKS = 8  # resident on a multiprocessor
 SHORTCUT_EXTRA = 0.3  # of a step's time, where each of a shortcut's steps needs a halo of its own
 
@@ -47,18 +48,20 @@ def multiply(
         return [Launch(_kernel("product_thin", tile.columns), blocks, 128, fields, shared_bytes)]
     if tile.kernel == "hopper":
         box = (64, 18, cells.height + 2, 1) if tile.haloed else (64, cells.width * stride, cells.height * stride, 1)
-        in_one_box = not tile.haloed and cells.height == cells.down == stride == 1 and not cells.in_runs
-        if in_one_box := in_one_box and 64 * cells.across % tile.rows == 0:
+        is_one_row = not tile.haloed and cells.height == cells.down == stride == 1 and not cells.in_runs
+        if in_one_box := is_one_row and 64 * cells.across % tile.rows == 0:
             box = (64, tile.rows, 1, 1)
         fields |= dict(in_one_box=in_one_box, weights_pass=items <= card.multiprocessors or walk["rows_are_minor"])
         padding = cast(int, fields.get("pad_left", 0)), cast(int, fields.get("pad_top", 0))
         maps = [_runs(x, 64, out, stride, padding) if cells.in_runs else _boxes(x, box, stride) for x in sources]
         if addends:
             fields |= _hopper_addends(addends, out, None if cells.in_runs else (8, 8) if tile.haloed else cells[:2])
-        kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant)
-        threads = 512 if tile.haloed and not problem.int8 else 384
-        grid = ceil_div(items, ceil_div(items, card.multiprocessors))  # no more blocks than the waves need
-        launches = [Launch(kernel, (grid,), threads, fields | {"maps": maps}, card.shared_bytes)]
+        kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant, choice.serial_splits > 1)
+        threads = 512 if tile.can_normalize and not problem.int8 else 384
+        cluster = 1 + walk["paired"]
+        waves = ceil_div(items // cluster, card.multiprocessors // cluster)
+        grid = cluster * ceil_div(items // cluster, waves)  # no more blocks than the waves need
+        launches = [Launch(kernel, (grid,), threads, fields | {"maps": maps}, card.shared_bytes, cluster=cluster)]
     else:
         parts, slots, shared_bytes, resident = tile.pipeline(card, problem)
         kernel = _kernel("product_portable", tile.rows, tile.columns, *variant, parts, slots, resident)
@@ -66,10 +69,12 @@ def multiply(
     if choice.splits > 1:
         join_grid = (patches, problem.columns // JOIN_COLUMNS, problem.phases)
         # The join reads none of these, and a buffer stays allocated for as long as a launch names it.
-        unread = {"sources", "weights", "bias", "of_columns", "input_scales", "residual_map", "addends", "vector"}
+        unread = {"sources", "weights", "bias", "column_scales", "input_scales", "residual_map", "addends", "vector"}
         join_fields = {name: value for name, value in fields.items() if name not in unread}
         launches.append(
-            Launch(_kernel("join_splits", 2 if choice.splits == 2 else 6), join_grid, 128, join_fields, 512)
+            Launch(
+                _kernel("join_splits", 2 if choice.splits == 2 else 6), join_grid, 128, join_fields, 512, is_short=True
+            )
         )
     return launches
 
@@ -86,12 +91,14 @@ def _walk(
     steps = window_chunks * (taps - 1) + first_chunks[-1]
 
     extra = SHORTCUT_EXTRA * (tile.haloed and tile.kernel == "hopper") * (first_chunks[-1] - window_chunks)
-    split_steps = min(
-        ceil((steps + extra) / choice.splits), (steps - 1) // max(choice.splits - 1, 1) + (choice.splits == 1)
-    )
+
+    def steps_of_each(splits: int) -> int:
+        return steps if splits == 1 else min(ceil((steps + extra) / splits), (steps - 1) // (splits - 1))
 
     patches = batch * cells.patches
     row_tiles = ceil_div(64 * patches, tile.rows)
+    paired = tile.kernel == "hopper" and row_tiles % 2 == 0 and problem.flop >= PAIRED_FLOP
+    row_tiles >>= paired
     column_tiles = ceil_div(problem.columns, tile.columns) * problem.phases
     return dict(
         first_chunk=(*first_chunks[:-1], *[2**30] * (4 - len(channels))), columns=problem.columns,
@@ -100,8 +107,8 @@ def _walk(
         cells_across=cells.across, cells_in_image=cells.across * cells.down, cell_width=cells.width,
         cell_height=cells.height, cell_patch_bits=cells.patches_each.bit_length() - 1,
         patch_width_bits=3 if tile.haloed else cells.width.bit_length() - 1,
-        items=row_tiles * column_tiles * choice.splits, tiles=row_tiles * column_tiles, patches=patches,
-        splits=choice.splits, split_steps=split_steps,
+        items=row_tiles * column_tiles * choice.splits << paired, paired=paired, tiles=row_tiles * column_tiles, patches=patches,
+        splits=choice.splits, split_steps=steps_of_each(choice.splits), serial_steps=steps_of_each(choice.serial_splits),
         **_tile_order(card, problem, choice, row_tiles, column_tiles),
     )  # fmt: skip
 

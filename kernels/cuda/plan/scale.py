@@ -25,4 +25,4 @@ def scale_weights(matrix: Matrix, named: Mapping[str, object], factor: View) -> 
         head_floats=head_floats, vectors=vectors,
     )  # fmt: skip
     launch = Launch(SCALE_WEIGHTS, (ceil_div(max(head_floats, vectors), THREADS),), THREADS, fields)
-    return launch, dict(weights=body, weights_change=False, bias=head, of_columns=head.plus(matrix.sums_at))
+    return launch, dict(weights=body, weights_change=False, bias=head)

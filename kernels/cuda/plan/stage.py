@@ -124,9 +124,11 @@ class BatchGraph:
         self._wide = wide = Widened(stage, alone.nodes)
         self._problems = problems = _problems(wide.nodes)
         rows, channels = wanted_moments(wide.nodes)
+        normed = {out for out, node in wide.nodes.items() if isinstance(node, Product) and node.layer_norm}
         choices = ((wide.tensors[tensor], choice) for tensor, choice in alone.fastest_choices.items())
         self._choices = {
-            out: retiled(self._card, problems[out], choice, out in rows, out in channels) for out, choice in choices
+            out: retiled(self._card, problems[out], choice, out in normed, out in rows, out in channels)
+            for out, choice in choices
         }
         self.run_us = run_us(self._card, wide.nodes, problems, self._choices)
 

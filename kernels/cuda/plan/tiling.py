@@ -122,6 +122,11 @@ class Tile(NamedTuple):
         """Its weights are stored with Winograd's transform applied, which makes them a third larger."""
         return self.is_winograd and self.kernel == "hopper"
 
+    @property
+    def can_normalize(self) -> bool:
+        """Hopper's widest Winograd tile has no registers left for it."""
+        return self.haloed and not (self.packs_winograd and self.columns > 128)
+
     def math(self, card: Card, problem: Problem) -> Math:
         if problem.int8:
             return "int8"
@@ -199,6 +204,7 @@ class Choice:
     splits: int = 1  # split-K: blocks that each sum a part of the depth
     fuses_norm: bool = False
     band: int = 0  # im2col: output rows unfolded at a time
+    serial_splits: int = 1  # in place of `splits`: one block sums them in turn, to the same values
 
     def recast(self, problem: Problem) -> Problem:
         """The problem as the kernel sees it: a Winograd step takes a whole window column, and both phases of rows."""

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, ParamSpec, TypeVar
 
@@ -61,9 +61,6 @@ class Driver:
         self._stream, self._prefetch_stream = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         # One pool for each size: a shared one would cut small arrays out of large ones, and outgrow the plan.
         self._pools = defaultdict[int, Any](cupy.cuda.MemoryPool)
-        self._early = cu.CUlaunchAttribute()
-        self._early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._early.value.programmaticStreamSerializationAllowed = 1
 
     @_our_errors
     def enter(self) -> None:
@@ -135,8 +132,11 @@ class Driver:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes, config.hStream = launch.shared_bytes, self._stream.ptr
-        if early and self.card.launches_early and self._driver_version >= 12030:  # older ones cannot capture it
-            config.attrs, config.numAttrs = [self._early], 1
+        starts_early = (
+            early and self.card.launches_early and self._driver_version >= 12030
+        )  # older ones cannot capture it
+        if attributes := _attributes(starts_early, launch.cluster):
+            config.attrs, config.numAttrs = attributes, len(attributes)
         pointers = (ctypes.c_char_p * 1)(argument)
         checked(cu.cuLaunchKernelEx(config, self.functions[launch.kernel], ctypes.addressof(pointers), 0))
 
@@ -166,6 +166,16 @@ class Driver:
     @_our_errors
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+
+@cache
+def _attributes(starts_early: bool, cluster: int) -> list[Any]:
+    early, clustered = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    clustered.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    clustered.value.clusterDim.x, clustered.value.clusterDim.y, clustered.value.clusterDim.z = cluster, 1, 1
+    return [early] * starts_early + [clustered] * (cluster > 1)
 
 
 @lru_cache(1024)  # a network's blocks take turns in the same few buffers

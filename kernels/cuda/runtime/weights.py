@@ -7,7 +7,7 @@ from math import prod
 
 from sdcli.kernels.backend import Progress
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, ceil_div
-from sdcli.kernels.cuda.plan.layouts import COLUMN_SUMS, COMPOSE, ROUND_WEIGHTS, Matrix, Part, WeightLayout
+from sdcli.kernels.cuda.plan.layouts import COMPOSE, FOLD_NORM, ROUND_WEIGHTS, Matrix, Part, WeightLayout
 from sdcli.kernels.cuda.runtime.gpu import Action, Gpu
 from sdcli.kernels.cuda.runtime.ring import Ring, RingMemory
 from sdcli.kernels.cuda.runtime.structs import encode
@@ -27,7 +27,7 @@ def packing_kernels(layouts: Iterable[WeightLayout]) -> set[Kernel]:
     }
     gains = {part.gains_kernel for part in parts if part.table.rescalings()}
     converting = map(_quantize_kernel, _converted_on_card(parts))
-    return {COLUMN_SUMS, *finishing, *gains, *(part.kernel for part in parts), *converting}
+    return {FOLD_NORM, *finishing, *gains, *(part.kernel for part in parts), *converting}
 
 
 def _parts(layouts: Iterable[WeightLayout]) -> list[Part]:

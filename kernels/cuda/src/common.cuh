@@ -86,9 +86,10 @@ struct Activation {
   float q0, q1, q2;
 };
 
-DEVICE float activate(float x, const Activation& f) {
+// Times twice the `factor`.
+DEVICE float activate(float x, const Activation& f, float factor = 0.5f) {
   const float square = fminf(x * x, 49.f);  // GELU's q turns down later, long after tanh has saturated
-  const float h = 0.5f * x;
+  const float h = factor * x;
   return fmaf(h, fast_tanh(x * fmaf(square, fmaf(square, f.q2, f.q1), f.q0)), h);
 }
 

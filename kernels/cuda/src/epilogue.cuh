@@ -1,7 +1,8 @@
 // The sums of 128 threads, and their way from the main loop of any matrix kernel to output.cuh:
 //
-//   value = layer_norm(x) W + bias + gains addends,  or from integer sums,  scales (x W) + bias + gains addends.
+//   value = scales (x W) + bias + gains addends.
 //
+// A row's scale is a layer norm's 1 / deviation. Integer sums have a scale for each row and each column.
 // It is a loop over `Span` groups of 32 columns. Hopper takes one at a time: most of its launches run the epilogue
 // once, and fetching an instruction for the first time costs several times as much as running it. The portable kernels
 // run theirs in many small blocks, and are faster with all groups at once.
@@ -9,14 +10,12 @@
 #include "output.cuh"
 
 // What a tile's values need besides their sums. It waits in shared memory.
-//
-// layer_norm(x) . w + bias = (x . w) / deviation - sum(w) mean / deviation + bias
 template <int Rows, int Columns, bool OneCell, Math M,
           int Biases = 1>  // one for each patch, where `vector` may differ between them
 struct alignas(128) Terms {
   float bias[Biases][Columns];
-  float of_column[Columns];  // sum(w), or the scale of integer sums
-  float2 of_row[Rows];       // the factors of x . w and of sum(w). A cell has none, and needs no room for them
+  float column_scales[Columns];
+  float row_scales[Rows];  // a cell has none, and needs no room for them
 
   // Every split scales its sums, and the first adds the rest. All is read before `place()` gives the room for it.
   template <int Threads, typename Place>
@@ -24,11 +23,11 @@ struct alignas(128) Terms {
     static_assert(Columns <= 4 * Threads);
     constexpr int kOwnRows = OneCell ? 0 : (Rows + Threads - 1) / Threads;
     const int thread = threadIdx.x % Threads, column = work.column + 4 * thread;
-    float2 factors[kOwnRows + 1];
+    float factors[kOwnRows + 1];
 #pragma unroll 1
     for (int row = thread; row < kOwnRows * Threads; row += Threads) {
       const bool has_any = (M == Math::int8 || p.input_rows.data) && row < Rows;
-      factors[kOwnRows] = has_any ? factors_of(p, pixel_at(p, work.patch + row / 64, row % 64)) : float2{1, 0};
+      factors[kOwnRows] = has_any ? row_scale(p, pixel_at(p, work.patch + row / 64, row % 64)) : 1;
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) factors[i] = factors[i + 1];
     }
@@ -38,7 +37,7 @@ struct alignas(128) Terms {
     float b[4] = {}, c[4] = {};
     uint2 vectors[Biases] = {};
     if (adds) load_floats(b, p.bias + column);
-    if (M == Math::int8 ? has_columns : adds && p.input_rows.data) load_floats(c, p.of_columns + column);
+    if (M == Math::int8 && has_columns) load_floats(c, p.column_scales + column);
     if (adds && p.vector.data && column < p.out.channels)
 #pragma unroll
       for (int patch = 0; patch < Biases; ++patch)
@@ -48,9 +47,11 @@ struct alignas(128) Terms {
     Terms& terms = place();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i)
-      if (thread < Rows) terms.of_row[thread + i * Threads] = factors[i];
+      if (thread < Rows) terms.row_scales[thread + i * Threads] = factors[i];
     if (!has_columns) return;
-    *reinterpret_cast<float4*>(terms.of_column + 4 * thread) = {c[0] * scale, c[1] * scale, c[2] * scale, c[3] * scale};
+    if (M == Math::int8)
+      *reinterpret_cast<float4*>(terms.column_scales + 4 * thread) = {c[0] * scale, c[1] * scale, c[2] * scale,
+                                                                      c[3] * scale};
 #pragma unroll
     for (int patch = 0; patch < Biases; ++patch) {
       float v[8];
@@ -65,10 +66,10 @@ struct alignas(128) Terms {
     return reinterpret_cast<const float*>(p.input_scales.data)[offset_of(p.input_scales, pixel.n, 0, pixel.x)];
   }
 
-  static DEVICE float2 factors_of(const Product& p, const Pixel& pixel) {
+  static DEVICE float row_scale(const Product& p, const Pixel& pixel) {
     constexpr int kInFlight = 8;
-    if (!is_inside(p, pixel)) return {0, 0};
-    if (M == Math::int8) return {input_scale(p, pixel), 0};
+    if (!is_inside(p, pixel)) return 0;
+    if (M == Math::int8) return input_scale(p, pixel);
     const float2* parts = moments_of(p.input_rows, p, pixel);
     float sum = 0, squares = 0;
 #pragma unroll 1
@@ -79,8 +80,7 @@ struct alignas(128) Terms {
         sum += m.x, squares += m.y;
       }
     const float share = __fdividef(1.f, p.sources[0].channels), mean = sum * share;
-    const float inverse = rsqrtf(fmaxf(squares * share - mean * mean, 0.f) + p.eps);
-    return {inverse, -mean * inverse};
+    return rsqrtf(fmaxf(squares * share - mean * mean, 0.f) + p.eps);
   }
 };
 
@@ -101,18 +101,17 @@ struct Sums {
   Total<M> of_patch[Patches][Columns / 2];
 
   // `first_patch` is where these patches start among those of the terms. `add_residual(values, own)` is the kernel's
-  // way to the first addend, at this thread's column of the tile.
-  template <typename F, int Rows, int Biases, typename Add>
+  // way to the first addend, at this thread's column of the tile. `earlier` splits are added last, as in a join.
+  template <typename F, int Rows, int Biases, typename Add, typename... Earlier>
   DEVICE void finish(F features, TileOutput& output, const Terms<Rows, Columns, OneCell, M, Biases>& terms,
-                     int first_patch, Add add_residual) const {
+                     int first_patch, Add add_residual, const Earlier&... earlier) const {
     const Product& p = output.p;
     const Work& work = output.work;
-    const bool scales_columns = M == Math::int8 || (!OneCell && features.has(kLayerNorm));
-    float2 factors[kRows];
+    const bool scales_rows = !OneCell && (M == Math::int8 || features.has(kLayerNorm));
+    float factors[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
-      factors[row] =
-          !OneCell && scales_columns ? terms.of_row[(first_patch + row / 2) * 64 + in_patch(row)] : float2{1, 0};
+      factors[row] = scales_rows ? terms.row_scales[(first_patch + row / 2) * 64 + in_patch(row)] : 1;
 
     float bias[Span][Patches][8];
     const auto read_bias = [&](int own) {
@@ -125,29 +124,30 @@ struct Sums {
     Values v;
     int own = shuffle_xor(threadIdx.x % 4 * 8, 4);  // unchanged, but the compiler cannot work it out again each time
     if (M != Math::int8) read_bias(own);
-    take<0>(v, 0, factors, bias);
+    const auto take = [&](float& x, float sum, int group, int row, int i) {
+      x = M == Math::int8 ? sum * factors[row] : fmaf(sum, factors[row], bias[group][row / 2][i]);
+    };
+    in_round(v, 0, take);
 #pragma unroll 1
     for (int round = 0;;) {
-      if (scales_columns) {
-        float of_column[Span][8];
+      if constexpr (M == Math::int8) {
+        float scales[Span][8];
 #pragma unroll
-        for (int group = 0; group < Span; ++group) load_floats(of_column[group], terms.of_column + own + 32 * group);
-        if (M == Math::int8) read_bias(own);
-        each(v, [&](float& x, int group, int row, int i) {
-          x = M == Math::int8 ? fmaf(x, of_column[group][i], bias[group][row / 2][i])
-                              : fmaf(of_column[group][i], factors[row].y, x);
-        });
+        for (int group = 0; group < Span; ++group) load_floats(scales[group], terms.column_scales + own + 32 * group);
+        read_bias(own);
+        each(v, [&](float& x, int group, int row, int i) { x = fmaf(x, scales[group][i], bias[group][row / 2][i]); });
       }
       // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
       if constexpr (M == Math::half_sums) each(v, [](float& x, int, int, int) { x = fmaf(x, 0.f, x); });
       if (features.has(kResidual)) add_residual(v, own);
       if (features.has(kRare) && p.addends[1].data && work.split == 0) add_addend(v, own, p, work, 1);
+      (earlier.in_round(v, round, [](float& x, float sum, int, int, int) { x += sum; }), ...);
       features.has(kPartials) ? store_partials(v, p, work, Span * round) : output.put(v, own, features);
 
       if (++round == kRounds) break;
       own += 32 * Span;
       if (M != Math::int8) read_bias(own);
-      take<(kRounds > 1)>(v, round, factors, bias);
+      in_round<(kRounds > 1)>(v, round, take);
     }
     output.close(features);
   }
@@ -171,13 +171,13 @@ struct Sums {
   }
 
   // Registers cannot be indexed, so this alone is written out for each round from `First` on.
-  template <int First>
-  DEVICE void take(Values& v, int round, const float2 (&factors)[kRows], const float (&bias)[Span][Patches][8]) const {
+  template <int First = 0, typename Visit>
+  DEVICE void in_round(Values& v, int round, Visit visit) const {
     if constexpr (First + 1 < kRounds)
-      if (round != First) return take<First + 1>(v, round, factors, bias);
+      if (round != First) return in_round<First + 1>(v, round, visit);
     each(v, [&](float& x, int group, int row, int i) {
-      const float sum = to_float(of_patch[row / 2][16 * (Span * First + group) + 4 * (i / 2) + 2 * (row % 2) + i % 2]);
-      x = M == Math::int8 ? sum * factors[row].x : fmaf(sum, factors[row].x, bias[group][row / 2][i]);
+      const int at = 16 * (Span * First + group) + 4 * (i / 2) + 2 * (row % 2) + i % 2;
+      visit(x, to_float(of_patch[row / 2][at]), group, row, i);
     });
     keep_branch<First>();
   }

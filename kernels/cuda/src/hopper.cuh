@@ -18,15 +18,16 @@ struct Ring {
   static constexpr int kBytes = Slots * SlotBytes, kBarrierBytes = 3 * 8 * Slots;
 
   u32 data, barriers;
+  bool paired = false;  // the other block of the cluster fills it too, so a slot is empty only when it is so in both
   u32 newest = Slots - 1, oldest = 0, laps = 1;  // the first take starts lap 2
 
   DEVICE u32 barrier(State state, u32 slot) const { return barriers + 8 * (state * Slots + slot); }
 
-  DEVICE void init(int reading_warps, int preparing_threads = 1) const {
+  DEVICE void init(int reading_warps, int preparing_threads = 0) const {
     for (int slot = 0; slot < Slots; ++slot) {
       init_barrier(barrier(kEmpty, slot), reading_warps);
       init_barrier(barrier(kLoaded, slot), 1);
-      init_barrier(barrier(kPrepared, slot), preparing_threads);
+      if (preparing_threads) init_barrier(barrier(kPrepared, slot), preparing_threads);
     }
   }
 
@@ -35,6 +36,11 @@ struct Ring {
     if (++newest == Slots) newest = 0, ++laps;
     await_phase(barrier(state, newest), laps % 2 ^ (state == kEmpty));
     return data + newest * SlotBytes;
+  }
+
+  DEVICE void await_all_empty() {
+#pragma unroll 1
+    for (int slot = 0; slot < Slots; ++slot) take(kEmpty);
   }
 
   // Keeps the first lap to so many loads in flight, or the first operands would queue behind the rest of another ring.
@@ -56,6 +62,7 @@ struct Ring {
   // Gives back the oldest slot that this warp holds.
   DEVICE void release() {
     if (threadIdx.x % 32 == 0) arrive(barrier(kEmpty, oldest));
+    if (paired && threadIdx.x % 32 == 0) arrive_at_peer(barrier(kEmpty, oldest));
     if (++oldest == Slots) oldest = 0;
   }
 };

@@ -6,8 +6,8 @@ template <int InFlight>  // splits
 __global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const __grid_constant__ Product p) {
   const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
   Output<1, 32, 1> output(p, work, shared_base(), 0);
-  const float4* from = partials_at(p, work, 0, 0);
-  const i64 onward = partials_at(p, work, 1, 0) - from;
+  const float4* from = partials_at(p, work, p.splits - 1, 0);
+  const i64 onward = partials_at(p, work, 0, 0) - partials_at(p, work, 1, 0);
   const Features<0, kAnyFeature> features = {features_of(p, true)};
   float total[1][2][8] = {};
   await_previous_kernel();

@@ -183,7 +183,7 @@ struct Output {
     for (int row = 0; row < kRows; ++row) {
       float x[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) x[i] = v[row][i] * activate(v[row][i + 4], p.activation);
+      for (int i = 0; i < 4; ++i) x[i] = activate(v[row][i + 4], p.activation, v[row][i]);
       store_if(is_stored(row, channel), rows.in(p.out, row, channel),
                uint2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])});
     }

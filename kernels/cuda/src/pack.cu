@@ -21,7 +21,8 @@ struct Pack {
   const u8* codebook;
   Patch* patches;
   int patch_count;
-  const float* channel_scale;
+  const float* channel_scale;  // a layer norm's
+  const float* column_means;   // under it. Without its mean, a column is blind to the mean of its input
   float scale;
   int rows, channels, window_height, window_width;
 
@@ -192,36 +193,47 @@ __global__ void __launch_bounds__(128) pack(const __grid_constant__ Pack a) {
   for (int r = 0; r < kRows; ++r) {
     int row = kRows * row_group + r;
     if (row >= a.padded_rows) return;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) v[r][i] = row < a.rows || a.stacks_rows ? v[r][i] * scale[i] * a.scale : 0;
+    const int count = row < a.rows || a.stacks_rows ? a.channels - channel : 0;
+    float factor = a.scale;
     if (a.gated) {
       const bool gate = row >= a.rows / 2;
       row -= gate * a.rows / 2;
       row = row / 4 * 8 + gate * 4 + row % 4;
+      if (!gate) factor *= 0.5f;
     }
+    const float mean = a.column_means ? a.column_means[a.first_column + row] : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[r][i] = i < count ? fmaf(v[r][i] * scale[i], factor, -mean) : 0;
     const int column = shuffled(a.first_column + row);
     const i64 tile = i64(phase * a.weight_steps + a.first_step + vector / 8) * a.columns;
     store8(a.out + (tile + column) * 64 + (vector % 8 ^ column % 8) * 8, narrow(v[r]));
   }
 }
 
-// Adds each packed column's sum to `out`, which is in the order of the bias. A warp takes one column.
-struct ColumnSums {
+// From weights that were packed without their layer norm: W shift joins the bias, and the means of W scale are kept
+// for packing them again. A warp takes one column.
+struct FoldNorm {
   const half* weights;
-  float* out;
+  const float* scale;  // both padded with zeros
+  const float* shift;
+  float* bias;
+  float* means;
   int columns, weight_steps;
+  float share;  // of one channel
 };
 
-__global__ void __launch_bounds__(128) column_sums(const __grid_constant__ ColumnSums a) {
+__global__ void __launch_bounds__(128) fold_norm(const __grid_constant__ FoldNorm a) {
   const int column = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
   await_previous_kernel();
-  float sum = 0;
+  float scaled = 0, shifted = 0;
   for (int step = lane / 8; step < a.weight_steps; step += 4) {
-    float v[8];
-    widen(v, load8(a.weights + (i64(step) * a.columns + column) * 64 + lane % 8 * 8));
+    float v[8], scale[8], shift[8];
+    widen(v, load8(a.weights + (i64(step) * a.columns + column) * 64 + (lane % 8 ^ column % 8) * 8));
+    load_floats(scale, a.scale + 64 * step + lane % 8 * 8);
+    load_floats(shift, a.shift + 64 * step + lane % 8 * 8);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sum += v[i];
+    for (int i = 0; i < 8; ++i) scaled = fmaf(v[i], scale[i], scaled), shifted = fmaf(v[i], shift[i], shifted);
   }
-  sum = reduce<32, Sum>(sum);
-  if (lane == 0) a.out[shuffled(column)] += sum;
+  scaled = reduce<32, Sum>(scaled), shifted = reduce<32, Sum>(shifted);
+  if (lane == 0) a.bias[shuffled(column)] += shifted, a.means[shuffled(column)] = scaled * a.share;
 }

@@ -33,6 +33,7 @@ struct Product {
   const half* weights;
   int columns;         // a multiple of 32
   int weights_change;  // the last kernel may be writing them
+  int paired;          // on Hopper, 1 if blocks run in clusters of two that share them
   int weights_pass;    // all their readers run at once, so they need not push anything else out of L2
 
   Divisor taps, window_width;
@@ -51,8 +52,9 @@ struct Product {
   // The other operand is cut into panels that stay in L2, and one panel is finished before the next.
   Divisor panel_tiles, panel_widths[2];  // the last may be narrower
   int last_panel;
-  int splits, split_steps;
-  float4* partials;  // with several splits: [split][phase][patch][column / 8][thread]
+  int splits, split_steps;  // they count down, so that split 0 takes the last steps
+  int serial_steps;         // on Hopper, one block may sum all splits in turn
+  float4* partials;         // with several splits: [split][phase][patch][column / 8][thread]
   int patches;
 
   View out;           // with phases, the pixels of the first
@@ -63,11 +65,11 @@ struct Product {
   const float* bias;
   Leak leak;
   Activation activation;
-  int gated;  // columns alternate 4 values and their 4 gates
+  int gated;  // columns alternate 4 values, at half their size, and their 4 gates
 
-  const float* of_columns;  // each one's sum, under a layer norm; or its scale, in eight bits
-  View input_scales;        // in eight bits: a float for each pixel, or for each image
-  Moments input_rows;       // [image][pixel][part]: a layer norm of the input, whose scale is in the weights
+  const float* column_scales;  // in eight bits
+  View input_scales;           // in eight bits: a float for each pixel, or for each image
+  Moments input_rows;  // [image][pixel][part]: a layer norm of the input. All but 1 / deviation is in the weights
   float eps;
   Moments output_rows;      // for a layer norm to come
   Moments output_channels;  // [image][part][channel pair], for a group norm to come
@@ -104,12 +106,12 @@ struct Work {
 
 template <int Patches, int Columns>
 DEVICE Work work_at(const Product& p, int item) {
-  const auto [split, tile] = divide(item, p.tiles);
+  const auto [part, tile] = divide(item, p.tiles);
   const auto [panel, in_panel] = divide(tile, p.panel_tiles);
   const auto [major, across] = divide(in_panel, p.panel_widths[panel == p.last_panel]);
   const int minor = panel * p.panel_widths[0].value + across;
   const int row = p.rows_are_minor ? minor : major, column = p.rows_are_minor ? major : minor;
-  const int first = split * p.split_steps, phase = column & ((1 << p.phase_bits) - 1);
+  const int split = p.splits - 1 - part, first = part * p.split_steps, phase = column & ((1 << p.phase_bits) - 1);
   return {row * Patches, (column >> p.phase_bits) * Columns, phase, split, first, min(first + p.split_steps, p.steps)};
 }
 

@@ -9,12 +9,18 @@
 // Gathered (GEMM, implicit), each step loads its own pixels. Haloed (direct), one tile 16 pixels wide with its border
 // serves every tap, as the same memory under a shifted descriptor; this needs stride 1 and a window up to 3x3.
 // The Winograd form is haloed too, and multiplies as winograd_hopper.cuh says.
+//
+// Paired blocks take neighbouring rows, and each loads half of the weights for both. That saves power, and so time.
 #include "epilogue.cuh"
 #include "winograd_hopper.cuh"
 
-template <int Rows, int Columns, Form F, Math M>
+// Whether there is a fourth warpgroup. Winograd's widest tile needs its registers.
+template <int Columns, Form F, Math M>
+constexpr bool kCanNormalize = F != Form::gathered && M != Math::int8 && (F != Form::winograd || Columns <= 128);
+
+template <int Rows, int Columns, Form F, Math M, bool Serial>
 struct Block {
-  static_assert(F != Form::upsampling && M != Math::half_sums);
+  static_assert(F != Form::upsampling && M != Math::half_sums && (!Serial || (Rows == 128 && M == Math::float_sums)));
   static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
   using Winograd = WinogradSums<Columns>;
   using TileSums = Sums<Rows / 128, Columns, kHaloed, M, 1>;  // of one warpgroup
@@ -40,12 +46,18 @@ struct Block {
   DEVICE Block(const Product& product, u32 base)
       : p(product),
         inputs{base, base + kSharedBytes - 1024},
-        weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes},
+        weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes, bool(product.paired)},
         terms{base + kRingBytes, weights.barriers + Weights::kBarrierBytes} {}
+
+  DEVICE Work work_of(int item) const {
+    Work work = work_at<kPatches, Columns>(p, item >> p.paired);
+    work.patch = (work.patch << p.paired) + (item & p.paired) * kPatches;
+    return work;
+  }
 
   template <typename Visit>
   DEVICE void each_tile(Visit visit) const {
-    for (int item = blockIdx.x; item < p.items; item += gridDim.x) visit(work_at<kPatches, Columns>(p, item));
+    for (int item = blockIdx.x; item < p.items; item += gridDim.x) visit(work_of(item));
   }
 
   static DEVICE bool needs_input(const Work& work, int index, const Step& step) {
@@ -97,10 +109,14 @@ struct Block {
         const int tile = kWinograd ? Winograd::packed_tile(index, p.window_chunks) : index;
         const u32 slot = weights.take(Weights::kEmpty);
         weights.pace(kFirstSteps);
-        load_bytes(slot, weights_at(p, work, tile), bytes, weights.expect(bytes), policy);
+        const half* from = weights_at(p, work, tile);
+        const u32 barrier = weights.expect(bytes);
+        p.paired ? load_bytes_with_peer(slot, from, bytes, barrier, policy)
+                 : load_bytes(slot, from, bytes, barrier, policy);
       }
       if (has_residual(work)) feed_residual(work);
     });
+    if (p.paired) weights.await_all_empty();  // or the block could end before its peer has arrived here
   }
 
   DEVICE void feed_terms() {
@@ -186,9 +202,9 @@ struct Block {
 
   DEVICE u32 take_input() { return inputs.take(kHaloed && p.affine ? Inputs::kPrepared : Inputs::kLoaded); }
 
-  DEVICE void add_steps(TileSums& sums, const Work& work, int warpgroup) {
-    u32 input = 0;
-    int index = work.first_step;
+  // Steps `first` to `end` of a tile's. `input` is the tile of the step before.
+  DEVICE void add_steps(TileSums& sums, const Work& work, int first, int end, u32& input, int warpgroup) {
+    int index = first;
     Step step = kHaloed ? step_at(p, index) : Step{};
 #pragma unroll 1
     do {  // given a way round the loop, the compiler serialises the products
@@ -205,7 +221,7 @@ struct Block {
 #pragma unroll
         for (int patch = 0; patch < kOwn; ++patch)  // descriptors count in 16 bytes
           wgmma(sums.of_patch[patch], a + patch * (kHaloed ? 8 : 64) * kRowBytes / 16 + 2 * k, b + 2 * k,
-                k > 0 || index > work.first_step);
+                k > 0 || index > first);
       commit_wgmmas();
       if (kHaloed) advance(p, step);
       await_wgmmas<1>();
@@ -213,7 +229,22 @@ struct Block {
         weights.release();
         if (new_input) inputs.release();
       }
-    } while (++index < work.end_step);
+    } while (++index < end);
+  }
+
+  // Leaves the last split in `sums`.
+  DEVICE void add_splits(TileSums& sums, TileSums& earlier, const Work& work, int warpgroup) {
+    u32 input = 0;
+    earlier = {};
+#pragma unroll 1
+    for (int first = 0, end = p.serial_steps;; first = end, end = min(end + p.serial_steps, p.steps)) {
+      add_steps(sums, work, first, end, input, warpgroup);
+      await_wgmmas<0>();
+      pin(sums.of_patch[0]);
+      if (end == p.steps) break;
+#pragma unroll
+      for (int i = 0; i < Columns / 2; ++i) earlier.of_patch[0][i] += sums.of_patch[0][i];
+    }
   }
 
   DEVICE void await_last_step(TileSums& sums) {
@@ -246,20 +277,22 @@ struct Block {
   static DEVICE void with_features(int bits, Visit visit) {
     const auto take = [&](auto features) { return features.match() && (visit(features), true); };
     constexpr int kNorm = M == Math::int8 ? 0 : kLayerNorm;
-    if constexpr (!kHaloed) {
+    if constexpr (!kHaloed && !Serial) {
       if (take(Features<kNorm | kGated>{bits}) || take(Features<kNorm>{bits}) || take(Features<kResidual>{bits}))
         return;
       if constexpr (M != Math::int8)
         if (take(Features<kRowMoments | kResidual>{bits}) || take(Features<kRowMoments>{bits})) return;
     }
     if (take(Features<kChannelMoments>{bits}) || take(Features<kChannelMoments | kResidual>{bits})) return;
-    if constexpr (!kWinograd)
+    if constexpr (!kWinograd && !Serial)
       if (take(Features<kPartials, kResidual>{bits})) return;
     visit(Features<0, kAnyFeature>{bits});
   }
 
   // Releasing the residual needs no fence: what was read from it has been stored.
-  DEVICE void finish(TileSums& sums, typename TileSums::TileOutput& output, int features, int warpgroup) {
+  template <typename... Earlier>
+  DEVICE void finish(TileSums& sums, typename TileSums::TileOutput& output, int features, int warpgroup,
+                     const Earlier&... earlier) {
     const auto& own_terms = shared_at<TileTerms>(terms.take(TermRing::kPrepared));
     if constexpr (!kWinograd) await_last_step(sums);
 
@@ -273,12 +306,15 @@ struct Block {
         if (patch < kOwn || warpgroup) residual[patch % kOwn] = own;
       }
     with_features(features, [&](auto known) {
-      sums.finish(known, output, own_terms, kOwn * warpgroup, [&](typename TileSums::Values& v, int own) {
+      sums.finish(
+          known, output, own_terms, kOwn * warpgroup,
+          [&](typename TileSums::Values& v, int own) {
 #pragma unroll
-        for (int row = 0; row < 2 * kOwn; ++row)
-          add_halves(v[0][row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
-                     p.gains[0]);
-      });
+            for (int row = 0; row < 2 * kOwn; ++row)
+              add_halves(v[0][row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
+                         p.gains[0]);
+          },
+          earlier...);
     });
     __syncwarp();
     for (int patch = 0; patch < kPatches && adds; ++patch) weights.release();
@@ -288,38 +324,47 @@ struct Block {
   // A tile's place in the output is worked out behind its last products. Where those are too short to hide that, it
   // is done first, while the first tile waits for its operands.
   DEVICE void multiply(int warpgroup) {
-    constexpr bool kPlacesFirst = Rows == 128 && Columns <= 128;
+    constexpr bool kPlacesFirst = Rows == 128 && Columns <= 128 && !Serial;
     const u32 scratch = terms.data + TermRing::kBytes + warpgroup * kScratchBytes;
     const int features = features_of(p);
     for (int item = blockIdx.x; item < p.items; item += gridDim.x) {
-      TileSums sums;
+      TileSums sums, earlier;
       const auto add_all = [&] {
+        const Work work = work_of(item);
+        u32 input = 0;
         if constexpr (kWinograd)
           add_winograd_steps(sums, warpgroup);
+        else if constexpr (Serial)
+          add_splits(sums, earlier, work, warpgroup);
         else
-          add_steps(sums, work_at<kPatches, Columns>(p, item), warpgroup);
+          add_steps(sums, work, work.first_step, work.end_step, input, warpgroup);
       };
       if (!kPlacesFirst) add_all();
-      Work work = work_at<kPatches, Columns>(p, warp_uniform(item));  // or the compiler would find it only once
+      Work work = work_of(warp_uniform(item));  // or the compiler would find it only once
       work.patch += warpgroup * kOwn;
       typename TileSums::TileOutput output(p, work, scratch, 1 + warpgroup);
       if (kPlacesFirst) add_all();
       await_previous_kernel();
-      finish(sums, output, work.split ? features & ~kResidual : features, warpgroup);
+      if constexpr (Serial)
+        finish(sums, output, features, warpgroup, earlier);
+      else
+        finish(sums, output, work.split ? features & ~kResidual : features, warpgroup);
     }
   }
 };
 
-template <int Rows, int Columns, Form F, Math M>
-__global__ void __launch_bounds__(F == Form::gathered || M == Math::int8 ? 384 : 512, 1)
+template <int Rows, int Columns, Form F, Math M,
+          bool Serial>  // a block sums all splits of its tile, to the very values that a join would give
+__global__ void __launch_bounds__(kCanNormalize<Columns, F, M> ? 512 : 384, 1)
     product_hopper(const __grid_constant__ Product p) {
-  constexpr bool kNormalizes = F != Form::gathered && M != Math::int8;
-  Block<Rows, Columns, F, M> block(p, warp_uniform(shared_base()));
-  if (threadIdx.x == 0) block.inputs.init(8, 128);
-  if (threadIdx.x == 32) block.weights.init(8);
+  constexpr bool kNormalizes = kCanNormalize<Columns, F, M>;
+  Block<Rows, Columns, F, M, Serial> block(p, warp_uniform(shared_base()));
+  if (threadIdx.x == 0) block.inputs.init(8, 128 * kNormalizes);
+  if (threadIdx.x == 32) block.weights.init(8 << p.paired);
   if (threadIdx.x == 64) block.terms.init(8, 64);
   publish_shared();
   __syncthreads();
+  if (p.paired) sync_cluster();
 
   const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {

@@ -87,6 +87,31 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 pol
       : "memory");
 }
 
+// A cluster is a pair of blocks. Each must have set up its barriers before the other reaches them.
+DEVICE void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
+}
+
+DEVICE void arrive_at_peer(u32 barrier) {
+  asm volatile(
+      "{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(barrier),
+      "r"(~blockIdx.x & 1)
+      : "memory");
+}
+
+// Both blocks call this alike. Each loads half of the bytes, and both get all.
+DEVICE void load_bytes_with_peer(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  const u32 own = blockIdx.x % 2 * bytes / 2;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1], "
+      "%2, [%3], %4, %5;"
+      :
+      : "r"(to + own), "l"(static_cast<const u8*>(from) + own), "r"(bytes / 2), "r"(barrier), "h"(u16(3)), "l"(policy)
+      : "memory");
+}
+
 // Coordinates go innermost first. What lies outside the tensor arrives as zeros.
 DEVICE void load_box(u32 to, const void* map, int c0, int c1, int c2, int c3, u32 barrier) {
   asm volatile(

@@ -69,20 +69,21 @@ struct WinogradSums {
   template <Products Which, typename Ring>
   DEVICE void add(Ring& weights, u32 input, int offset) {
     constexpr int kSlices = Which == kShortcut ? 4 : 12, kOwnTiles = Which == kShortcut ? 1 : 2;
-    u32 d[4][4], a[3][2][4];
+    constexpr int kHeld = Columns > 128 ? 2 : 3;  // slices in flight, as the registers allow
+    u32 d[4][4], a[kHeld][2][4];
     u64 b[2];
     load<Which>(d, input, first_pixel + offset, 0);
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
-      combine<Which>(a[i % 3], d);
+      combine<Which>(a[i % kHeld], d);
       if (i + 1 < kSlices) load<Which>(d, input, first_pixel + offset + (i + 1) / 4, (i + 1) % 4);
 #pragma unroll
       for (int j = 0; j < 2 && i % 4 == 0; ++j) b[j] = j < kOwnTiles ? descriptor(weights.take(Ring::kLoaded)) : b[0];
       begin_wgmmas();
 #pragma unroll
-      for (int j = 0; j < 2; ++j) wgmma(sums[j], a[i % 3][j], b[j] + 2 * (i % 4), true);
+      for (int j = 0; j < 2; ++j) wgmma(sums[j], a[i % kHeld][j], b[j] + 2 * (i % 4), true);
       commit_wgmmas();
-      await_wgmmas<2>();
+      await_wgmmas<kHeld - 1>();
       if (i > 4 && i % 4 == 1) weights.release(), weights.release();
     }
     await_wgmmas<0>();

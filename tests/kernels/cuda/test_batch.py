@@ -11,8 +11,11 @@ import sdcli
 from sdcli.kernels import devices
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage, interleaved
-from sdcli.kernels.cuda.plan import batch
+from sdcli.kernels.cuda.plan import batch, choose, products
 from sdcli.kernels.cuda.plan.card import GIB, typical_card
+from sdcli.kernels.cuda.plan.fit import JobPlan
+from sdcli.kernels.cuda.plan.stage import FusedGraph
+from sdcli.kernels.cuda.plan.tiling import Choice
 from sdcli.kernels.cuda.runtime.executor import CudaPlanner
 from sdcli.kernels.errors import MemoryShortage
 from sdcli.models.load import load_model
@@ -74,6 +77,43 @@ def test_every_tile_that_a_batch_may_take_sums_as_the_single_pictures_does(cuda,
     assert len(taken) > 2
 
 
+def bytes_under(backend, graph, choice):
+    fused = FusedGraph(backend.card, "test", graph, "auto", "fp16")
+    plan = fused.plan(dict.fromkeys(fused.problems, choice))
+    return plan, results(backend, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph))["out"].tobytes()
+
+
+def residual_block():
+    """Splits end inside a chunk's window, and the last takes the shortcut."""
+    blocks, x = Blocks(), ops.placeholder("x", (4, 9, 17, 72))
+    shortcut = ops.conv2d(x, blocks.matrix(192, 72, 1, 1), blocks.vector(192))
+    h = blocks.conv(ops.silu(blocks.group_norm(x)), 192) + shortcut + ops.placeholder("time", (4, 1, 1, 192))
+    return ops.Graph({"out": blocks.group_norm(h + ops.placeholder("residual", h.shape))})
+
+
+@pytest.mark.parametrize("tile", choose.SERIAL_TILES, ids=str)
+def test_splits_in_turn_give_the_bytes_of_a_join(hopper, tile):
+    graph, whole = residual_block(), Choice("direct" if tile.haloed else "implicit", tile, fuses_norm=tile.haloed)
+    unsplit, joined, serial = (
+        bytes_under(hopper, graph, replace(whole, **splits))[1] for splits in ({}, {"splits": 3}, {"serial_splits": 3})
+    )
+    assert serial == joined != unsplit
+
+
+@pytest.mark.parametrize(
+    ("tile", "splits"),
+    [(choose.SERIAL_TILES[1], 3), (choose.SERIAL_TILES[2], 1), (choose.HOPPER_TILES[-1], 1)],
+    ids=str,
+)
+def test_paired_blocks_give_the_bytes_of_single_ones(hopper, tile, splits, monkeypatch):
+    graph, choice = residual_block(), Choice("direct" if tile.haloed else "implicit", tile, splits)
+    _, single = bytes_under(hopper, graph, choice)
+    monkeypatch.setattr(products, "PAIRED_FLOP", 0)
+    monkeypatch.setattr(products, "_walk", products._walk.__wrapped__)
+    plan, paired = bytes_under(hopper, graph, choice)
+    assert paired == single and any(launch.cluster == 2 for launch in plan.launches)
+
+
 @pytest.mark.parametrize(("head", "queries", "pictures"), [(40, 250, 4), (64, 380, 4)])
 def test_attention_whose_waves_differ_in_the_batch(cuda, head, queries, pictures):
     q, k, v = (
@@ -90,13 +130,19 @@ def test_real_layers_keep_their_splits_moments_and_residuals(arch):
     def orders(pictures):
         stage = Stage(seeded("sd1").unet_graph(512, 576, 77), per_picture=UNET_INPUTS, pictures=pictures)
         launches = CudaPlanner(typical_card(arch), 80 * GIB).plan({"test": stage}).stages["test"].launches
-        products = [launch for launch in launches if "split_steps" in launch.fields]
+        products = [launch for launch in launches if "weights" in launch.fields]
         return [launch.kernel for launch in products], [order(launch.fields) for launch in products]
 
     def order(fields):
         rows, channels = fields.get("output_rows"), fields.get("output_channels")
         cells = channels and (channels.parts, fields["cell_width"], fields["cell_height"])
-        return fields["split_steps"], rows and rows.parts, cells, "residual_map" in fields, bool(fields["affine"])
+        return (
+            min(fields["split_steps"], fields["serial_steps"]),
+            rows and rows.parts,
+            cells,
+            "residual_map" in fields,
+            bool(fields["affine"]),
+        )
 
     (kernels, alone), (other_kernels, together) = orders(1), orders(8)
     assert together == alone and other_kernels != kernels
