@@ -1,10 +1,12 @@
 """Buffers that are never alive together share memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 
 from sdcli.kernels.cuda.plan.launch import Block, Buffer, Launch, round_up
 from sdcli.kernels.cuda.plan.layouts import ALIGNMENT
+
+NEGLIGIBLE_GAP = 0.01  # of the bytes that are alive at the peak
 
 Span = tuple[int, int]  # the first and last launch
 _Range = tuple[int, int]  # of bytes in the arena
@@ -28,19 +30,28 @@ def lifetimes(
 
 
 def place(spans: Mapping[Block, Span]) -> tuple[dict[Block, int], int]:
-    """Offsets, and the arena's size. The largest buffers go first or, if that leaves gaps, the large and lasting."""
+    """Offsets, and the arena's size, from the first order of the buffers that leaves no gap, or else from the best."""
     launches = 1 + max((last for _, last in spans.values()), default=0)
     changes = [0] * (launches + 1)
     for block, (first, last) in spans.items():
         size = round_up(block.nbytes, ALIGNMENT)
         changes[first] += size
         changes[last + 1] -= size
+    peak = max(alive := [*accumulate(changes)])
+    peaks_before = [0, *accumulate(nbytes == peak for nbytes in alive)]
+    at_peak = {block for block, (first, last) in spans.items() if peaks_before[last + 1] > peaks_before[first]}
     length = {block: last + 1 - first for block, (first, last) in spans.items()}
-    placed = _lowest_gaps(sorted(spans, key=lambda block: (-block.nbytes, -length[block])), spans, launches)
-    if placed[1] <= 1.03 * max(accumulate(changes)):
-        return placed
-    other = _lowest_gaps(sorted(spans, key=lambda block: -block.nbytes * length[block] ** 0.5), spans, launches)
-    return min(placed, other, key=lambda found: found[1])
+    orders: list[Callable[[Block], tuple[float, ...]]] = [
+        lambda block: (0, -length[block]) if block in at_peak else (1, -block.nbytes),  # nearly always enough
+        lambda block: (-block.nbytes, -length[block]),
+        lambda block: (-block.nbytes * length[block] ** 0.5,),
+    ]
+    found = []
+    for order in orders:
+        found.append(_lowest_gaps(sorted(spans, key=order), spans, launches))
+        if found[-1][1] <= (1 + NEGLIGIBLE_GAP) * peak:
+            break
+    return min(found, key=lambda placed: placed[1])
 
 
 def _lowest_gaps(blocks: Sequence[Block], spans: Mapping[Block, Span], launches: int) -> tuple[dict[Block, int], int]:

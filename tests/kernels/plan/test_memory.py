@@ -17,6 +17,7 @@ from sdcli.kernels.cuda.plan.stage import FusedGraph
 from sdcli.kernels.cuda.runtime.executor import CudaBackend, CudaPlanner
 from sdcli.kernels.devices import offline_planner
 from sdcli.kernels.errors import MemoryShortage
+from sdcli.models.load import load_model
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, chain, inputs_of, results
 
 
@@ -29,6 +30,13 @@ def test_live_buffers_never_overlap(rows):
     for a, b in combinations(spans, 2):
         if spans[a][0] <= spans[b][1] and spans[b][0] <= spans[a][1]:
             assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_a_large_unet_leaves_no_gap_in_its_arena(arch):
+    """Its buffers are 179 MiB at their peak. With the largest placed first, they take 198."""
+    graph = load_model("seeded:sd1").unet_graph(1024, 1024, 77)
+    assert FusedGraph(typical_card(arch), "step", graph, "auto", "fp16").fastest.arena_bytes < 180 * 2**20
 
 
 def random_graph(seed):
