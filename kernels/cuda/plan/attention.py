@@ -40,8 +40,7 @@ def attend(
             _kernel("attention_hopper", head, slabs, keys, warpgroups, extra, folded),
         )
     else:
-        slabs, keys = (4, 16) if is_large else (1, PROMPT_KEYS if is_short else 64)
-        keys = 32 if head > 80 and not is_large and card.arch < 80 else keys  # Turing's copies take registers too
+        slabs, keys = (4, 16) if is_large else (1, 32 if head > 80 else PROMPT_KEYS if is_short else 64)
         has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
         # A second strip costs registers. Turing needs them for copies, and a GeForce's small heads for a third block.
         pays = card.arch >= 80 and (head >= 64 or not card.gains_by_half_sums)
@@ -59,7 +58,9 @@ def attend(
         fields |= dict(key_counts=key_counts.data, key_count_stride=key_counts.image_stride)
     if not hopper:
         tile_bytes, score_bytes = 16 * (keys * (head // 8 | 1) + 1), 256 * strips * keys if slabs > 1 else 0
-        return [Launch(kernel, (items,), 128, fields | {"first_item": 0}, (2 - tied) * tile_bytes + score_bytes)]
+        slots = 2 if card.arch >= 80 and (k.width > keys or extra) else 1
+        shared_bytes = slots * (2 - tied) * tile_bytes + score_bytes
+        return [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
 
     def tensor_map(x: View, tokens: int) -> TensorMap:
         axes = [(head, 1), (op.heads, head), (x.width, x.pixel_stride), (x.batch, x.image_stride)]

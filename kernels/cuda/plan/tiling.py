@@ -151,7 +151,7 @@ def _pipeline(tile: Tile, card: Card, pixels: int, math: Math) -> Pipeline:
         width = 16 if tile.is_winograd else 32 if tile.rows == 128 and is_large else 80
         shapes = [(ceil_div(tile.columns, width), 1)]
     elif tile.is_winograd and tile.columns == 128 and card.arch >= 100:  # wider stages spill there
-        shapes = [(8, 3)]
+        shapes = [(8, 4)]
     elif tile.is_winograd:
         shapes = [(tile.columns // 32, 3), (tile.columns // 32, 2)]
     else:
@@ -161,7 +161,7 @@ def _pipeline(tile: Tile, card: Card, pixels: int, math: Math) -> Pipeline:
     for parts, slots in shapes:
         weights = slots * tile.columns // parts * (3 if tile.is_winograd else 1)
         inputs = pixels * ceil_div(max(slots - 1, 1), parts)
-        nbytes = 128 * (weights + inputs) + 8 * (tile.columns + (0 if tile.haloed else tile.rows))
+        nbytes = 128 * (weights + inputs) + 8 * (tile.columns + (16 if tile.haloed else tile.rows))
         found.append(Pipeline(parts, slots, nbytes, min(card.blocks_that_fit(nbytes), most)))
     return max(found, key=lambda pipeline: min(pipeline.blocks, 2))
 

@@ -1,7 +1,7 @@
 // Flash attention on mma.sync, for sm_75 and later.
 //
-// Each of four warps keeps its queries in registers. Unless tied, keys and values have one buffer each: values arrive
-// while the scores are computed, and the next keys while the values are consumed. Scores are fp32, and so are the
+// Each of four warps keeps its queries in registers. A tile's keys and values share a slot, and the next tile arrives
+// in a second slot meanwhile. Turing, which cannot copy asynchronously, has one. Scores are fp32, and so are the
 // outputs' totals.
 #include "softmax.cuh"
 
@@ -14,13 +14,13 @@ struct Buffer {
   DEVICE u32 at(int key, int channel) const { return address + key * kPitch + 2 * channel; }
 
   DEVICE void fetch(const half* from, int token_stride, int tokens) const {
+    constexpr int kAtOnce = 128 / kVectors;  // tokens. A thread keeps to one channel, so it needs few addresses
+    const int own = threadIdx.x / kVectors, channel = threadIdx.x % kVectors * 8;
+    from += own * token_stride + channel;
 #pragma unroll
-    for (int first = 0; first < Keys * kVectors; first += 128) {
-      const int token = (first + threadIdx.x) / kVectors, channel = (first + threadIdx.x) % kVectors * 8;
-      if (first + 128 <= Keys * kVectors || token < Keys)
-        copy_async(at(token, channel), from + token * token_stride + channel, token < tokens);
-    }
-    commit_copies();
+    for (int first = 0; first < Keys; first += kAtOnce, from += kAtOnce * token_stride)
+      if ((128 % kVectors == 0 && first + kAtOnce <= Keys) || own < min(kAtOnce, Keys - first))
+        copy_async(at(own + first, channel), from, own < tokens - first);
   }
 };
 
@@ -34,10 +34,11 @@ template <int Head,       // channels of a head
 struct Block {
   static constexpr int kWidth = Head / Slabs, kSlices = (kWidth + 15) / 16, kScores = Strips * Keys / 2;
   using Tile = Buffer<Head, Keys>;
+  static constexpr bool kAsync = SDCLI_ARCH >= 80;
+  static constexpr int kPartBytes = Slabs > 1 ? Strips * Slabs * Keys * 64 : 0, kSlotBytes = (2 - Tied) * Tile::kBytes;
 
   const Attention& a;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slab = warp % Slabs * kWidth;
-  const Tile keys = {shared_base()}, values = {keys.address + (Tied ? 0 : Tile::kBytes)};
   u32 q[Strips][kSlices][4];
   Softmax<Keys, kWidth, HalfSums> strips[Strips];
 
@@ -54,7 +55,7 @@ struct Block {
   }
 
   template <int Count = Keys>
-  DEVICE void compute_scores() {
+  DEVICE void compute_scores(const Tile& keys) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) score(i) = 0;
 #pragma unroll
@@ -73,10 +74,10 @@ struct Block {
       }
   }
 
-  DEVICE u32 parts_of(int strip) const { return values.address + Tile::kBytes + strip * Slabs * Keys * 64 + 16 * lane; }
+  DEVICE u32 parts_of(int strip) const { return shared_base() + strip * Slabs * Keys * 64 + 16 * lane; }
 
   template <int Count = Keys>
-  DEVICE void add_values() {
+  DEVICE void add_values(const Tile& values) {
     u32 weights[Strips][Count / 16][4];
 #pragma unroll
     for (int i = 0; i < Strips * Count / 16; ++i)
@@ -109,50 +110,50 @@ struct Block {
     await_previous_kernel();
     const Queries queries = queries_at<64 / Slabs * Strips>(a, a.first_item + blockIdx.x);
     const int first_query = queries.first + warp / Slabs * 16 * Strips, channel = queries.head * Head;
-    const auto fetch = [&](const Tile& tile, const View& from, int first) {
-      tile.fetch(at(from, queries.n, 0, first) + channel, from.pixel_stride, queries.keys - first);
+    const auto keys = [](int slot) { return Tile{shared_base() + kPartBytes + slot * kSlotBytes}; };
+    const auto values = [&](int slot) { return Tile{keys(slot).address + (Tied ? 0 : Tile::kBytes)}; };
+    const auto fetch = [&](int slot, int first, int count) {
+      keys(slot).fetch(at(a.k, queries.n, 0, first) + channel, a.k.pixel_stride, count);
+      if (!Tied) values(slot).fetch(at(a.v, queries.n, 0, first) + channel, a.v.pixel_stride, count);
+      commit_copies();
     };
-    const auto fetch_extra = [&](const Tile& tile, const View& from) {
-      const half* first = at(from, queries.n, 0, first_extra_key(a)) + channel;
-      Buffer<Head, kExtraKeys>{tile.address}.fetch(first, from.pixel_stride, a.extra_keys);
+    const auto fetch_after = [&](int first, int slot) {
+      const bool more = first + Keys < queries.keys;
+      if (more || Extra)
+        fetch(slot, more ? first + Keys : first_extra_key(a), more ? queries.keys - first - Keys : a.extra_keys);
     };
-    fetch(keys, a.k, 0);
+    fetch(0, 0, queries.keys);
     load_queries(queries.n, first_query, channel + slab);
 
-    for (int first = 0; first < queries.keys; first += Keys) {
+    int slot = 0;
+    for (int first = 0; first < queries.keys; first += Keys, slot ^= kAsync) {
       await_copies<0>();
       __syncthreads();
-      if (!Tied) fetch(values, a.v, first);
-      compute_scores();
+      compute_scores(keys(slot));
+      if (kAsync) fetch_after(first, slot ^ 1);
+      if constexpr (Slabs > 1) {
 #pragma unroll
-      for (int s = 0; s < Strips && Slabs > 1; ++s) offer_scores<32>(parts_of(s), warp, strips[s].scores);
-
-      await_copies<0>();
-      __syncthreads();
-      const bool more = first + Keys < queries.keys;
-      if (more && !Tied) fetch(keys, a.k, first + Keys);
-      if (!more && Extra) fetch_extra(keys, a.k);
+        for (int s = 0; s < Strips; ++s) offer_scores<32>(parts_of(s), warp, strips[s].scores);
+        __syncthreads();
 #pragma unroll
-      for (int s = 0; s < Strips && Slabs > 1; ++s) join_scores<32, Slabs>(parts_of(s), strips[s].scores);
+        for (int s = 0; s < Strips; ++s) join_scores<32, Slabs>(parts_of(s), strips[s].scores);
+      }
 #pragma unroll
       for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
 #pragma unroll
       for (auto& strip : strips) strip.settle(a.scale, first == 0), strip.rescale();
 #pragma unroll
       for (auto& strip : strips) strip.exponentiate();
-      add_values();
-      if (more && Tied) __syncthreads(), fetch(keys, a.k, first + Keys);
+      add_values(values(slot));
+      if (!kAsync) __syncthreads(), fetch_after(first, 0);
     }
     if constexpr (Extra) {
       await_copies<0>();
       __syncthreads();
-      fetch_extra(values, a.v);
-      compute_scores<kExtraKeys>();
+      compute_scores<kExtraKeys>(keys(slot));
 #pragma unroll
       for (auto& strip : strips) strip.weigh_extra_keys(a, strip.scores);
-      await_copies<0>();
-      __syncthreads();
-      add_values<kExtraKeys>();
+      add_values<kExtraKeys>(values(slot));
     }
 #pragma unroll
     for (int s = 0; s < Strips; ++s) strips[s].store(a, queries.n, first_query + 16 * s, channel + slab);

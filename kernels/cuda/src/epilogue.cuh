@@ -3,9 +3,8 @@
 //   value = scales (x W) + bias + gains addends.
 //
 // A row's scale is a layer norm's 1 / deviation. Integer sums have a scale for each row and each column.
-// It is a loop over `Span` groups of 32 columns. Hopper takes one at a time: most of its launches run the epilogue
-// once, and fetching an instruction for the first time costs several times as much as running it. The portable kernels
-// run theirs in many small blocks, and are faster with all groups at once.
+// It is a loop over groups of 32 columns: many launches run the epilogue once, and fetching an instruction for the
+// first time costs several times as much as running it.
 #pragma once
 #include "output.cuh"
 
@@ -91,11 +90,10 @@ DEVICE void add_halves(float (&v)[8], uint4 halves, float gain) {
   for (int i = 0; i < 8; ++i) v[i] = fmaf(x[i], gain, v[i]);
 }
 
-template <int Patches, int Columns, bool OneCell, Math M, int Span = Columns / 32>
+template <int Patches, int Columns, bool OneCell, Math M>
 struct Sums {
-  static constexpr int kRounds = Columns / 32 / Span, kRows = 2 * Patches;
-  using TileOutput = Output<Patches, Columns, Span, OneCell>;
-  using Group = typename TileOutput::Group;
+  static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
+  using TileOutput = Output<Patches, Columns, OneCell>;
   using Values = typename TileOutput::Values;
 
   Total<M> of_patch[Patches][Columns / 2];
@@ -113,97 +111,100 @@ struct Sums {
     for (int row = 0; row < kRows; ++row)
       factors[row] = scales_rows ? terms.row_scales[(first_patch + row / 2) * 64 + in_patch(row)] : 1;
 
-    float bias[Span][Patches][8];
+    float bias[Patches][8];
     const auto read_bias = [&](int own) {
 #pragma unroll
-      for (int i = 0; i < Span * Patches; ++i)
-        load_floats(bias[i / Patches][i % Patches],
-                    terms.bias[Biases > 1 ? first_patch + i % Patches : 0] + own + i / Patches * 32);
+      for (int i = 0; i < Patches; ++i) load_floats(bias[i], terms.bias[Biases > 1 ? first_patch + i : 0] + own);
     };
 
     Values v;
     int own = shuffle_xor(threadIdx.x % 4 * 8, 4);  // unchanged, but the compiler cannot work it out again each time
     if (M != Math::int8) read_bias(own);
-    const auto take = [&](float& x, float sum, int group, int row, int i) {
-      x = M == Math::int8 ? sum * factors[row] : fmaf(sum, factors[row], bias[group][row / 2][i]);
+    const auto take = [&](float& x, float sum, int row, int i) {
+      x = M == Math::int8 ? sum * factors[row] : fmaf(sum, factors[row], bias[row / 2][i]);
     };
-    in_round(v, 0, take);
+    in_group(v, 0, take);
 #pragma unroll 1
-    for (int round = 0;;) {
+    for (int group = 0;;) {
       if constexpr (M == Math::int8) {
-        float scales[Span][8];
-#pragma unroll
-        for (int group = 0; group < Span; ++group) load_floats(scales[group], terms.column_scales + own + 32 * group);
+        float scales[8];
+        load_floats(scales, terms.column_scales + own);
         read_bias(own);
-        each(v, [&](float& x, int group, int row, int i) { x = fmaf(x, scales[group][i], bias[group][row / 2][i]); });
+        each(v, [&](float& x, int row, int i) { x = fmaf(x, scales[i], bias[row / 2][i]); });
       }
       // An overflow becomes NaN, which nothing hides: softmax would give a key at minus infinity no weight.
-      if constexpr (M == Math::half_sums) each(v, [](float& x, int, int, int) { x = fmaf(x, 0.f, x); });
+      if constexpr (M == Math::half_sums) each(v, [](float& x, int, int) { x = fmaf(x, 0.f, x); });
       if (features.has(kResidual)) add_residual(v, own);
-      if (features.has(kRare) && p.addends[1].data && work.split == 0) add_addend(v, own, p, work, 1);
-      (earlier.in_round(v, round, [](float& x, float sum, int, int, int) { x += sum; }), ...);
-      features.has(kPartials) ? store_partials(v, p, work, Span * round) : output.put(v, own, features);
+      if (features.has(kRare) && p.addends[1].data && work.split == 0) add_second_addend(v, own, p, work);
+      (earlier.in_group(v, group, [](float& x, float sum, int, int) { x += sum; }), ...);
+      features.has(kPartials) ? store_partials(v, p, work, group) : output.put(v, own, features);
 
-      if (++round == kRounds) break;
-      own += 32 * Span;
+      if (++group == kGroups) break;
+      own += 32;
       if (M != Math::int8) read_bias(own);
-      in_round<(kRounds > 1)>(v, round, take);
+      in_group<(kGroups > 1)>(v, group, take);
     }
     output.close(features);
   }
 
-  // The same, for a kernel whose threads read the first addend too.
+  // The same, for a kernel whose threads read the first addend too. They read it a group ahead.
   template <typename TileTerms>
   DEVICE void finish(const Product& p, const Work& work, const TileTerms& terms, u32 scratch) const {
     const Features<0, kAnyFeature> features = {features_of(p) & ~(work.split ? kResidual : 0)};
+    Places<kRows> rows = {};
+    uint4 ahead[kRows] = {};
+    const auto fetch = [&](int own) {
+      const bool wanted = (own < Columns) & (work.column + own < p.out.channels);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        ahead[row] = load8_if(rows.exists(row) & wanted, rows.in(p.addends[0], row, work.column + own));
+    };
+    if (features.has(kResidual)) rows.find(p, work, p.addends[0]), fetch(threadIdx.x % 4 * 8);
     TileOutput output(p, work, scratch, 0);
-    finish(features, output, terms, 0, [&](Values& v, int own) { add_addend(v, own, p, work, 0); });
+    finish(features, output, terms, 0, [&](Values& v, int own) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) add_halves(v[row], ahead[row], p.gains[0]);
+      fetch(own + 32);
+    });
   }
 
  private:
   template <typename Visit>
   static DEVICE void each(Values& v, Visit visit) {
 #pragma unroll
-    for (int j = 0; j < Span * kRows * 8; ++j) {
-      const int group = j / (8 * kRows), row = j / 8 % kRows;
-      visit(v[group][row][j % 8], group, row, j % 8);
-    }
+    for (int j = 0; j < kRows * 8; ++j) visit(v[j / 8][j % 8], j / 8, j % 8);
   }
 
-  // Registers cannot be indexed, so this alone is written out for each round from `First` on.
+  // Registers cannot be indexed, so this alone is written out for each group from `First` on.
   template <int First = 0, typename Visit>
-  DEVICE void in_round(Values& v, int round, Visit visit) const {
-    if constexpr (First + 1 < kRounds)
-      if (round != First) return in_round<First + 1>(v, round, visit);
-    each(v, [&](float& x, int group, int row, int i) {
-      const int at = 16 * (Span * First + group) + 4 * (i / 2) + 2 * (row % 2) + i % 2;
-      visit(x, to_float(of_patch[row / 2][at]), group, row, i);
+  DEVICE void in_group(Values& v, int group, Visit visit) const {
+    if constexpr (First + 1 < kGroups)
+      if (group != First) return in_group<First + 1>(v, group, visit);
+    each(v, [&](float& x, int row, int i) {
+      visit(x, to_float(of_patch[row / 2][16 * First + 4 * (i / 2) + 2 * (row % 2) + i % 2]), row, i);
     });
     keep_branch<First>();
   }
 
-  static DEVICE void add_addend(Values& v, int first, const Product& p, const Work& work, int which) {
+  static DEVICE void add_second_addend(Values& v, int own, const Product& p, const Work& work) {
     Places<kRows> rows;
-    rows.find(p, work, p.addends[which]);
-    TileOutput::each_group(v, first, [&](Group& group, int own) {
-      const int channel = work.column + own;
+    rows.find(p, work, p.addends[1]);
+    const int channel = work.column + own;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const bool exists = rows.exists(row) & (channel < p.out.channels);
-        add_halves(group[row], load8_if(exists, rows.in(p.addends[which], row, channel)), p.gains[which]);
-      }
-    });
+    for (int row = 0; row < kRows; ++row) {
+      const bool exists = rows.exists(row) & (channel < p.out.channels);
+      add_halves(v[row], load8_if(exists, rows.in(p.addends[1], row, channel)), p.gains[1]);
+    }
   }
 
-  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int first_group) {
+  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int group) {
 #pragma unroll
-    for (int i = 0; i < Span * Patches; ++i) {
-      const int patch = i / Span, group = first_group + i % Span;
+    for (int patch = 0; patch < Patches; ++patch) {
       if (work.patch + patch >= p.patches || work.column + 32 * group >= p.columns) continue;
       float4* to = partials_at(p, work, work.split, patch) + 512 * group;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float* x = v[i % Span][2 * patch + j / 2] + j % 2 * 4;
+        const float* x = v[2 * patch + j / 2] + j % 2 * 4;
         to[128 * j] = {x[0], x[1], x[2], x[3]};
       }
     }

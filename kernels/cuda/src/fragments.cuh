@@ -25,43 +25,44 @@ DEVICE void mma16(Total* d, const u32 (&a)[4], const u32 (&b)[4]) {
 }
 DEVICE void mma16(u32* d, const u32 (&a)[4], const u32 (&b)[4]) { mma(d, a, b[0], b[1]), mma(d + 2, a, b[2], b[3]); }
 
-template <int Patches, Math M, bool Haloed>
+template <int Patches, Math M>
 struct PlainFragments {
   static constexpr bool kHalfSums = M == Math::half_sums;
   u32 a[4][Patches][4];  // for each slice of 16 channels
 
-  // `pixel(patch, row)` is a row's place in the tile.
-  template <typename Place>
-  DEVICE void load(u32 tile, Place pixel) {
+  // `pixel` is this lane's row of the first patch. The second lies a multiple of 8 `onward`.
+  DEVICE PlainFragments(u32 tile, int pixel, int onward) {
 #pragma unroll
     for (int i = 0; i < 4 * Patches; ++i) {
-      const int slice = i / Patches, patch = i % Patches, row = threadIdx.x / 32 * 16 + threadIdx.x % 16;
-      load_matrices(a[slice][patch], input_address(tile, pixel(patch, row), slice));
+      const int slice = i / Patches, patch = i % Patches;
+      load_matrices(a[slice][patch], input_address(tile, pixel, slice) + patch * onward * kRowBytes);
     }
   }
 
-  // Columns `first` to `first + Columns`. `fetch` starts the next copies: at once if they bring input too, and else
-  // behind the first products, which then need not wait for its addresses.
+  // Columns `first` to `first + Columns`. `fetch` starts the next copies behind the first products, which then need not
+  // wait for its addresses.
   template <int Columns, int Width, typename Act>
-  DEVICE void multiply(Total<M> (&sums)[Patches][Width], int first, u32 weights, Act fetch) const {
+  DEVICE void multiply(Total<M> (&sums)[Patches][Width], int first, int, u32 weights, Act fetch) const {
+    constexpr int kRun = kHalfSums ? 16 : Columns;  // of columns that go through the slices together
 #pragma unroll
-    for (int column = 0; column < Columns; column += 16) {
-      const int at = (first + column) / 2;
-      if (column == (Haloed && Columns > 16 ? 16 : 0)) fetch();
-#if __CUDA_ARCH__ < 900
-      if (!kHalfSums && column % 32 == 16) __syncwarp();  // or the compiler loads so far ahead that it spills
-#endif
+    for (int run = 0; run < Columns; run += kRun) {
+      if (run && run % 32 == 0) __syncwarp();  // or the compiler loads so far ahead that it spills
       u32 b[4], partial[Patches][4] = {};
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
-        load_weights(b, weights, column, slice);
 #pragma unroll
-        for (int patch = 0; patch < Patches; ++patch)
-          kHalfSums ? mma16(partial[patch], a[slice][patch], b) : mma16(sums[patch] + at, a[slice][patch], b);
+        for (int column = run; column < run + kRun; column += 16) {
+          load_weights(b, weights, column, slice);
+#pragma unroll
+          for (int i = 0; i < Patches; ++i)
+            kHalfSums ? mma16(partial[i], a[slice][i], b) : mma16(sums[i] + (first + column) / 2, a[slice][i], b);
+        }
+        if (run == 0 && slice == (kHalfSums ? 3 : 0)) fetch();
       }
       if constexpr (kHalfSums)
 #pragma unroll
-        for (int i = 0; i < 4 * Patches; ++i) promote(sums[i / 4] + at + i % 4 * 2, partial[i / 4][i % 4]);
+        for (int i = 0; i < 4 * Patches; ++i)
+          promote(sums[i / 4] + (first + run) / 2 + i % 4 * 2, partial[i / 4][i % 4]);
     }
   }
 };
@@ -80,8 +81,8 @@ struct WinogradFragments {
   enum { kUpper, kLower, kPlus, kMinus };
   u32 a[4][4][4];  // for each slice and product
 
-  DEVICE void load(u32 tile, int width, const Step& step) {
-    const int first = threadIdx.x / 32 * (Upsamples ? 1 : 2) * width + step.dx + threadIdx.x % 16;
+  // `first` is this lane's pixel of d0.
+  DEVICE WinogradFragments(u32 tile, int first, int width) {
 #pragma unroll
     for (int slice = 0; slice < 4; ++slice) {
       u32 d[4][4];
@@ -99,10 +100,13 @@ struct WinogradFragments {
     }
   }
 
+  // The product's columns stop at `end`.
   template <int Columns, int Width, typename Act>
-  DEVICE void multiply(float (&sums)[2][Width], int first, u32 weights, Act fetch) const {
+  DEVICE void multiply(float (&sums)[2][Width], int first, int end, u32 weights, Act fetch) const {
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
+      // A branch keeps the compiler from overlapping two turns, for which the widest tile has no registers.
+      if (Width > 48 && column > 0 && first + column >= end) break;
       u32 m[4][4] = {};
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {

@@ -5,11 +5,11 @@
 template <int InFlight>  // splits
 __global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const __grid_constant__ Product p) {
   const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
-  Output<1, 32, 1> output(p, work, shared_base(), 0);
+  Output<1, 32> output(p, work, shared_base(), 0);
   const float4* from = partials_at(p, work, p.splits - 1, 0);
   const i64 onward = partials_at(p, work, 0, 0) - partials_at(p, work, 1, 0);
   const Features<0, kAnyFeature> features = {features_of(p, true)};
-  float total[1][2][8] = {};
+  float total[2][8] = {};
   await_previous_kernel();
 
 #pragma unroll 1
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const _
       v[i] = i < 4 || i / 4 < left ? from[i / 4 * onward + 128 * (i % 4)] : float4{};
 #pragma unroll
     for (int i = 0; i < 4 * InFlight; ++i) {
-      float* to = total[0][i / 2 % 2] + 4 * (i % 2);
+      float* to = total[i / 2 % 2] + 4 * (i % 2);
       to[0] += v[i].x, to[1] += v[i].y, to[2] += v[i].z, to[3] += v[i].w;
     }
   }

@@ -4,44 +4,54 @@
 #pragma once
 #include "product.cuh"
 
-// A thread's share of a gathered patch: four pixels in a row. They are among those that its own warp multiplies, so
-// the warp can refill them without a barrier.
-template <bool Async>
-struct Line {
-  const half* from;
+// A thread's share of gathered patches: four pixels in a row of each. They are among those that its own warp
+// multiplies, so the warp need not wait for the others to read them.
+template <int Patches, bool Async>
+struct Lines {
+  Pixel corner;  // eight neighbours share their pixels, so each finds one
+  const half* from[Patches];
   int onward;
   int left;    // channels
   u32 inside;  // a bit for each pixel
-  uint4 held[Async ? 1 : 4];
+  uint4 held[Async ? 1 : 4 * Patches];
 
   static DEVICE int first_row() { return threadIdx.x / 8 * 4; }
+  static DEVICE u32 place_of(u32 tile, int i) {
+    return swizzled(tile, first_row() + i % 4, threadIdx.x % 8) + i / 4 * 64 * kRowBytes;
+  }
 
-  DEVICE void aim(const Product& p, const Pixel& corner, const Step& step) {
+  DEVICE void find(const Product& p, const Work& work) {
+    const Pixel own = pixel_at(p, work.patch + threadIdx.x / 4 % Patches, first_row() + threadIdx.x % 4);
+    corner = window_corner(p, own, work.phase);
+  }
+
+  DEVICE void aim(const Product& p, const Step& step) {
     const View& source = p.sources[step.source];
     const int y = corner.y + step.dy, x = corner.x + step.dx, channel = step.channel + threadIdx.x % 8 * 8;
-    from = at(source, corner.n, y, x) + channel;
-    onward = p.stride * source.pixel_stride;
-    left = corner.n < source.batch ? source.channels - channel : 0;
-    inside = 0;
+    const i64 own = offset_of(source, corner.n, y, x);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) inside |= contains(source, y, x + i * p.stride) << i;
+    for (int patch = 0; patch < Patches; ++patch) from[patch] = source.data + shuffle_from<8>(own, 4 * patch) + channel;
+    onward = p.stride * source.pixel_stride, left = source.channels - channel;
+    inside = lanes_where((corner.n < source.batch) & contains(source, y, x)) >> (threadIdx.x & 24);
   }
 
   // Also moves on to the next chunk, which is all that a linear layer needs.
   DEVICE void fetch(u32 tile, bool wanted) {
     const u32 read = wanted & (left > 0) ? inside : 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4 * Patches; ++i)
       if constexpr (Async)
-        copy_async(swizzled(tile, first_row() + i, threadIdx.x % 8), from + i * onward, read >> i & 1);
+        copy_async(place_of(tile, i), from[i / 4] + i % 4 * onward, read >> i & 1);
       else
-        held[i] = load8_if(read >> i & 1, from + i * onward);
-    from += 64, left -= 64;
+        held[i] = load8_if(read >> i & 1, from[i / 4] + i % 4 * onward);
+#pragma unroll
+    for (auto& first : from) first += 64;
+    left -= 64;
   }
 
   DEVICE void store(u32 tile) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) shared_at<uint4>(swizzled(tile, first_row() + i, threadIdx.x % 8)) = held[i];
+    for (int i = 0; i < 4 * Patches * !Async; ++i) shared_at<uint4>(place_of(tile, i)) = held[i];
   }
 };
 
@@ -55,11 +65,13 @@ struct Halo {
   // whether they exist in the source.
   template <typename Read, typename Write>
   DEVICE void each(u32 tile, const View& source, int first_channel, Read read, Write write) const {
+    const auto [corner, width, pixels, reciprocal] = *this;
     const int channel = first_channel + threadIdx.x % 8 * 8;
     const half* origin = at(source, corner.n, corner.y, corner.x) + channel;
     u32 address = swizzled(tile, threadIdx.x / 8, threadIdx.x % 8);
 #pragma unroll 1
-    for (int first = threadIdx.x / 8; first < pixels; first += 64, address += 64 * kRowBytes) {
+    for (int done = 0; done < pixels; done += 64, address += 64 * kRowBytes) {
+      const int first = done + threadIdx.x / 8;
       decltype(read(address, origin, true)) values[4];
       bool inside[4];
 #pragma unroll
@@ -131,15 +143,19 @@ struct WeightRing {
     }
   }
 
-  // The oldest stage. It is whole after a barrier.
+  // This thread's copies of the oldest stage, and of any input that went with it.
+  static DEVICE void await() { await_copies<kAhead - 1>(); }
+
+  // The oldest stage, once it is whole.
   DEVICE u32 take() {
     if constexpr (Slots > 1) {
-      await_copies<Slots - 2>();
-      return base + advance(used);
+      await();
     } else {
+      __syncthreads();
 #pragma unroll
       for (int i = 0; i < Taps * kRuns; ++i) shared_at<uint4>(base + own_bytes() + place_of(i)) = held[i];
-      return base;
     }
+    __syncthreads();
+    return base + (Slots > 1 ? advance(used) : 0);
   }
 };

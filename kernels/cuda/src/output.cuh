@@ -1,5 +1,5 @@
 // What 128 threads do with a product's finished values: the activation, one rounding to fp16, and the moments for the
-// next norm. They take `Span` groups of 32 columns at a time.
+// next norm. They take a group of 32 columns at a time.
 //
 // Warp w holds rows 16w to 16w + 15 of each patch, as both mma and wgmma leave them. Weights are packed in an order
 // that gives a thread 8 neighbouring channels of each group, so it stores 16 bytes straight from its registers.
@@ -78,22 +78,14 @@ DEVICE float4* partials_at(const Product& p, const Work& work, int split, int pa
   return p.partials + (index * p.columns + work.column) * 16 + threadIdx.x % 128;
 }
 
-template <int Patches, int Columns, int Span,
+template <int Patches, int Columns,
           bool OneCell = false>  // all patches are in one cell, so in one image
 struct Output {
   // Moments of channels cover one patch, or all if they share a cell: few enough values for plain fp32 sums to survive
   // a large mean.
   static constexpr int kRows = 2 * Patches, kJoined = OneCell ? Patches : 1, kParts = Patches / kJoined;
   static constexpr int kScratchBytes = 4 * kParts * Columns * sizeof(float);
-  using Group = float[kRows][8];
-  using Values = Group[Span];
-
-  // `own` is this thread's first column in the tile.
-  template <typename Visit>
-  static DEVICE void each_group(Values& v, int own, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Span; ++i) visit(v[i], own + 32 * i);
-  }
+  using Values = float[kRows][8];
 
   const Product& p;
   const Work& work;
@@ -118,19 +110,20 @@ struct Output {
     if (p.output_channels.data) sync_threads(barrier, 128);  // the last tile's moments may still be in use
   }
 
+  // `own` is this thread's first column in the tile.
   template <typename F>
-  DEVICE void put(Values& v, int first, F features) {
-    if (!OneCell && features.has(kGated)) return each<&Output::store_gated>(v, first);
+  DEVICE void put(Values& v, int own, F features) {
+    if (!OneCell && features.has(kGated)) return store_gated(v, own);
     if (features.has(kRare)) {
-      if (p.activation.q0 != 0) each<&Output::apply_activation>(v, first);
-      if (is_set(p.leak)) each<&Output::apply_leak>(v, first);
-      if (p.stores_floats) return store_floats(v[0], first);
+      if (p.activation.q0 != 0) apply_activation(v);
+      if (is_set(p.leak)) apply_leak(v, own);
+      if (p.stores_floats) return store_floats(v, own);
     }
-    each<&Output::store>(v, first);
-    if (!OneCell && features.has(kRowMoments)) each<&Output::sum_rows>(v, first);
+    store(v, own);
+    if (!OneCell && features.has(kRowMoments)) sum_rows(v, own);
     if (!features.has(kChannelMoments)) return;
-    if (is_ragged) each<&Output::clear_outside>(v, first);
-    each<&Output::sum_channels>(v, first);
+    if (is_ragged) clear_outside(v);
+    sum_channels(v, own);
   }
 
   template <typename F>
@@ -140,26 +133,21 @@ struct Output {
   }
 
  private:
-  template <void (Output::*Act)(Group&, int)>
-  DEVICE void each(Values& v, int first) {
-    each_group(v, first, [&](Group& group, int own) { (this->*Act)(group, own); });
-  }
-
   DEVICE bool is_stored(int row, int channel) const { return rows.exists(row) & (channel < p.out.channels); }
 
-  DEVICE void apply_activation(Group& v, int) {
+  DEVICE void apply_activation(Values& v) {
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = activate(v[i / 8][i % 8], p.activation);
   }
 
-  DEVICE void apply_leak(Group& v, int own) {
+  DEVICE void apply_leak(Values& v, int own) {
     float leaks[8];
     load_leaks(leaks, p.leak, work.column + own);
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = rectify(v[i / 8][i % 8], leaks[i % 8]);
   }
 
-  DEVICE void store(Group& v, int own) {
+  DEVICE void store(Values& v, int own) {
     const int channel = work.column + own;
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
@@ -167,7 +155,7 @@ struct Output {
   }
 
   // Such an output has only one group.
-  DEVICE void store_floats(Group& v, int own) {
+  DEVICE void store_floats(Values& v, int own) {
     const int channel = work.column + own;
 #pragma unroll
     for (int i = 0; i < 2 * kRows; ++i) {
@@ -177,7 +165,7 @@ struct Output {
     }
   }
 
-  DEVICE void store_gated(Group& v, int own) {
+  DEVICE void store_gated(Values& v, int own) {
     const int channel = (work.column + own) >> 1;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -189,7 +177,7 @@ struct Output {
     }
   }
 
-  DEVICE void sum_rows(Group& v, int own) {
+  DEVICE void sum_rows(Values& v, int own) {
     if (work.column + own >= p.columns) return;
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) {
@@ -223,13 +211,13 @@ struct Output {
     return v[0];
   }
 
-  DEVICE void clear_outside(Group& v, int) {
+  DEVICE void clear_outside(Values& v) {
 #pragma unroll
     for (int i = 0; i < 8 * kRows; ++i) v[i / 8][i % 8] = rows.exists(i / 8) ? v[i / 8][i % 8] : 0;
   }
 
   // Each pair of channels gets a sum and a sum of squares.
-  DEVICE void sum_channels(Group& v, int own) {
+  DEVICE void sum_channels(Values& v, int own) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       float sums[8];

@@ -23,7 +23,7 @@ struct Block {
   static_assert(F != Form::upsampling && M != Math::half_sums && (!Serial || (Rows == 128 && M == Math::float_sums)));
   static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
   using Winograd = WinogradSums<Columns>;
-  using TileSums = Sums<Rows / 128, Columns, kHaloed, M, 1>;  // of one warpgroup
+  using TileSums = Sums<Rows / 128, Columns, kHaloed, M>;  // of one warpgroup
   static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
   static constexpr int kInputBytes = ((kHaloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
@@ -311,7 +311,7 @@ struct Block {
           [&](typename TileSums::Values& v, int own) {
 #pragma unroll
             for (int row = 0; row < 2 * kOwn; ++row)
-              add_halves(v[0][row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
+              add_halves(v[row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
                          p.gains[0]);
           },
           earlier...);

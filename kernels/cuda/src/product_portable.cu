@@ -16,132 +16,133 @@ struct Block {
   using Ring = WeightRing<kPartColumns, kWinograd ? 3 : 1, Slots>;
   static constexpr int kInputSlots = (Ring::kAhead + Parts - 1) / Parts;
   static constexpr int kTermBytes = 8 * (kHaloed ? Columns : Columns + Rows);  // no convolution has a layer norm
+  // Weights are packed tap by tap, and a Winograd step reads a column of them. So a chunk has more taps than steps.
+  static constexpr int kSpareTaps = kUpsamples ? 2 : kWinograd ? 6 : 0;
   static_assert(!kHaloed || kInputSlots == 1, "there is one halo");
   static_assert(!kWinograd || (M == Math::half_sums && Rows == 128), "see WinogradFragments");
 
   const Product& p;
   const Work work;
-  Ring ring = {shared_base() + kTermBytes};
+  Ring ring = {shared_base() + kTermBytes + 128 * kHaloed};
   const u32 inputs = ring.base + Ring::kBytes;
-  Pixel corners[kPatches];
-  Line<kAsync> lines[kPatches];
-  Halo halo;
-  const half* next_weights;  // this thread's first vector in the step being fetched
+  Lines<kPatches, kAsync> lines;
+  Halo& halo = shared_at<Halo>(shared_base() + kTermBytes);  // to spare registers
+  const half* next_weights;                                  // this thread's first vector in the step being fetched
   Sums<kPatches, Columns, kHaloed, M> sums = {};
 
   DEVICE Block(const Product& product) : p(product), work(work_at<kPatches, Columns>(p, p.first_item + blockIdx.x)) {
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i)
-      corners[i] = window_corner<F>(p, pixel_at(p, work.patch + i, kHaloed ? 0 : lines[i].first_row()), work.phase);
-    const int width = kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
-    const int height = kUpsamples ? 6 : kWinograd ? 10 : 7 * p.stride + p.window_height;
-    halo = {corners[0], width, width * height, u32(65536 / width + 1)};
-    next_weights = weights_at(p, work, work.first_step - 1) + Ring::own_bytes() / 2;
+    if constexpr (kHaloed) {
+      const int width = halo_width(), height = kUpsamples ? 6 : kWinograd ? 10 : 7 * p.stride + p.window_height;
+      const Pixel corner = window_corner<F>(p, pixel_at(p, work.patch), work.phase);
+      if (threadIdx.x == 0) halo = {corner, width, width * height, u32(65536 / width + 1)};
+      __syncthreads();
+    } else {
+      lines.find(p, work);
+    }
+    const int chunks = min(step_at(p, work.first_step).chunk, p.window_chunks);
+    const int skipped = kSpareTaps * chunks + (kUpsamples ? work.phase * p.steps : 0);
+    next_weights = weights_at(p, work, work.first_step + skipped - 1) + Ring::own_bytes() / 2;
+  }
+
+  DEVICE int halo_width() const {
+    return kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
   }
 
   DEVICE int window_steps() const { return p.window_chunks * p.taps.value; }
 
-  // Stages count from the first part of step `index`. Weights are packed tap by tap, so a Winograd step reads three.
-  DEVICE void fetch_weights(int index, int stage) {
+  // Stages count from the first part of step `index`. The next step lies `onward` taps further.
+  DEVICE void fetch_weights(int index, int stage, int onward = 1) {
     index += stage / Parts;
-    const int column = stage % Parts * kPartColumns, step_size = 64 * p.columns;
-    if (column == 0 && !kWinograd) next_weights += step_size;
-    if (column == 0 && kWinograd) {
-      // Steps count 3 a chunk where the weights hold 9 taps, or 2 where each phase holds 4.
-      const int chunk = min(step_at(p, index).chunk, p.window_chunks);
-      const int skipped = kUpsamples ? work.phase * p.steps + 2 * chunk : 6 * chunk;
-      next_weights = weights_at(p, work, index + skipped) + Ring::own_bytes() / 2;
-    }
+    const int column = stage % Parts * kPartColumns, tap_size = 64 * p.columns;
+    if (column == 0) next_weights += onward * tap_size;
     const half* from = next_weights + 64 * column;
-    const bool wanted = index < work.end_step && work.column + column < p.columns;
+    const bool wanted = index < work.end_step && (column == 0 || work.column + column < p.columns);
     if constexpr (kUpsamples)  // the lowest tap is in the phase below
-      ring.fetch(from, {0, 2 * step_size, (2 + 4 * p.steps) * step_size}, 3 * wanted);
+      ring.fetch(from, {0, 2 * tap_size, (2 + 4 * p.steps) * tap_size}, 3 * wanted);
     else if constexpr (kWinograd)
-      ring.fetch(from, {0, 3 * step_size, 6 * step_size}, (index < window_steps() ? 3 : 1) * wanted);
+      ring.fetch(from, {0, 3 * tap_size, 6 * tap_size}, (index < window_steps() ? 3 : 1) * wanted);
     else
       ring.fetch(from, {0}, wanted);
   }
 
   DEVICE u32 input_of(int index) const { return inputs + u32(index) % kInputSlots * Rows * kRowBytes; }
 
-  DEVICE bool needs_halo(int index) const {
-    return kHaloed && index < work.end_step && opens_halo(work, index, step_at(p, index));
-  }
-
-  // Apart from the copying, which then has no branches: the compiler weaves it into the products.
-  DEVICE void aim(int index) {
-    if (!kHaloed && (index == work.first_step || p.taps.value > 1 || p.sources[1].data))
-#pragma unroll
-      for (int i = 0; i < kPatches; ++i) lines[i].aim(p, corners[i], step_at(p, index));
-  }
-
-  DEVICE void fetch_lines(int index) {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kPatches; ++i) lines[i].fetch(input_of(index) + 64 * i * kRowBytes, index < work.end_step);
-  }
-
-  DEVICE void fetch_halo(int index) {
-    if (!needs_halo(index)) return;
-    if (kAsync) __syncthreads();  // all warps have read the last one
-    halo.copy<kAsync>(inputs, p, step_at(p, index));
-  }
-
-  // Waits for a stage, and gives its weights.
-  DEVICE u32 open_stage(int index, int part) {
-    const Step step = step_at(p, index);
-    const bool normalizes = part == 0 && needs_halo(index) && step.windowed && p.affine;
-    float affine[16];
-    if (normalizes) load_affine(affine, p, halo.corner.n, step);
-    if constexpr (!kAsync) {
-      __syncthreads();
-      if (part == 0) fetch_halo(index);  // too large for registers, so the other block must hide the wait
-#pragma unroll
-      for (int i = 0; i < kPatches; ++i)
-        if (part == 0 && !kHaloed) lines[i].store(inputs + 64 * i * kRowBytes);
-    }
-    const u32 weights = ring.take();
-    if (normalizes) halo.normalize(inputs, p, step, affine);
-    __syncthreads();
-    return weights;
-  }
-
-  template <bool Winograd>
-  DEVICE auto load_fragments(int index) const {
-    const Step step = step_at(p, index);
-    if constexpr (Winograd) {
-      WinogradFragments<kUpsamples> fragments;
-      fragments.load(inputs, halo.width, step);
-      return fragments;
-    } else {
-      PlainFragments<kPatches, M, kHaloed> fragments;
-      fragments.load(input_of(index), [&](int patch, int row) {
-        if (!kHaloed) return 64 * patch + row;
-        return (row / 8 * p.stride + step.dy) * halo.width + (8 * patch + row % 8) * p.stride + step.dx;
-      });
-      return fragments;
-    }
-  }
-
-  template <bool Winograd>
-  DEVICE void multiply_step(int index) {
-    aim(index + kInputSlots);
-    u32 weights = open_stage(index, 0);
-    const auto fragments = load_fragments<Winograd>(index);
-    if (kAsync) fetch_halo(index + 1);
+  // `refill` is called once all warps hold their fragments.
+  template <typename Fragments, typename Act>
+  DEVICE void multiply(const Fragments& fragments, int index, int onward, Act refill) {
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
-      if (part > 0) weights = open_stage(index, part);
+      const u32 weights = ring.take();
+      if (part == 0) refill();
       const auto fetch = [&] {
-        fetch_weights(index, part + Ring::kAhead);
-        if (!kHaloed && part == 0) fetch_lines(index + kInputSlots);
+        fetch_weights(index, part + Ring::kAhead, onward);
+        if (!kHaloed && part == 0) lines.fetch(input_of(index), index + kInputSlots < work.end_step);
         commit_copies();
       };
-      if (part == 0 || work.column + part * kPartColumns < p.columns)
-        fragments.template multiply<kPartColumns>(sums.of_patch, part * kPartColumns, weights, fetch);
+      const int first = part * kPartColumns;
+      if (part == 0 || work.column + first < p.columns)
+        fragments.template multiply<kPartColumns>(sums.of_patch, first, p.columns - work.column, weights, fetch);
       else
         fetch();
     }
+  }
+
+  DEVICE void multiply_gathered() {
+#pragma unroll 1
+    for (int index = work.first_step; index < work.end_step; ++index) {
+      // Apart from the copying, which then has no branches: the compiler weaves it into the products.
+      if (p.taps.value > 1 || p.sources[1].data) lines.aim(p, step_at(p, index + kInputSlots));
+      kAsync ? ring.await() : lines.store(inputs);
+      __syncwarp();
+      const PlainFragments<kPatches, M> fragments(input_of(index), threadIdx.x / 32 * 16 + threadIdx.x % 16, 64);
+      multiply(fragments, index, 1, [] {});
+    }
+  }
+
+  DEVICE void open_halo(const Step& step) {
+    const bool normalizes = step.windowed && p.affine;
+    float affine[16] = {};  // or its registers would stay taken through the steps
+    if (normalizes) load_affine(affine, p, halo.corner.n, step);
+    // Without asynchronous copies, the other block must hide the wait: a halo is too large for registers.
+    kAsync ? ring.await() : halo.copy<false>(inputs, p, step);
+    if (normalizes) halo.normalize(inputs, p, step, affine);
+    __syncthreads();
+  }
+
+  // The steps that share a halo, from `index` on. Gives the step after them.
+  template <bool Winograd>
+  DEVICE int multiply_chunk(int index) {
+    const Step step = step_at(p, index);
+    const int end = min(index + (step.windowed ? p.taps.value - step.tap : 1), work.end_step);
+    open_halo(step);
+    const int row = threadIdx.x / 32 * 16 + threadIdx.x % 16, stride = kWinograd ? 1 : p.stride;
+    int pixel = Winograd ? row / 16 * (2 - kUpsamples) * halo_width() + row % 16
+                         : (row / 8 * stride + step.dy) * halo_width() + row % 8 * stride;
+    int dx = step.dx;
+#pragma unroll 1
+    do {
+      const bool is_last = index + 1 == end;
+      const auto refill = [&] {
+        if (kAsync && is_last && end != work.end_step) halo.copy<true>(inputs, p, step_at(p, end));
+      };
+      if constexpr (Winograd)
+        multiply(WinogradFragments<kUpsamples>(inputs, pixel + dx, halo_width()), index, 1 + is_last * kSpareTaps,
+                 refill);
+      else
+        multiply(PlainFragments<kPatches, M>(inputs, pixel + dx, 8 * stride), index, 1, refill);
+      if (++dx == p.window_width.value && !kWinograd) dx = 0, pixel += halo_width();
+    } while (++index < end);
+    return end;
+  }
+
+  DEVICE void multiply_haloed() {
+    int index = work.first_step;
+    if constexpr (kWinograd)
+#pragma unroll 1
+      while (index < min(work.end_step, window_steps())) index = multiply_chunk<true>(index);
+    if constexpr (!kUpsamples)  // all that Winograd leaves is a shortcut
+#pragma unroll 1
+      while (index < work.end_step) index = multiply_chunk<false>(index);
   }
 
   DEVICE void prefetch_addend() const {
@@ -160,19 +161,19 @@ struct Block {
       fetch_weights(work.first_step, stage);
       if (stage == 0 && !p.weights_change) await_previous_kernel();
       const int index = work.first_step + stage / Parts;
-      if (!kHaloed && stage % Parts == 0) aim(index), fetch_lines(index);
-      if (kAsync && stage == 0) fetch_halo(index);
+      if (!kHaloed && stage % Parts == 0) {
+        if (stage == 0 || p.taps.value > 1 || p.sources[1].data) lines.aim(p, step_at(p, index));
+        lines.fetch(input_of(index), index < work.end_step);
+      }
+      if (kHaloed && kAsync && stage == 0) halo.copy<true>(inputs, p, step_at(p, index));
       commit_copies();
     }
     terms.template gather<128>(p, work, [&]() -> auto& { return terms; });
     prefetch_addend();
-    int index = work.first_step;
-    if constexpr (kWinograd)
-#pragma unroll 1
-      for (; index < min(work.end_step, window_steps()); ++index) multiply_step<true>(index);
-    if constexpr (!kUpsamples)  // all that Winograd leaves is a shortcut
-#pragma unroll 1
-      for (; index < work.end_step; ++index) multiply_step<false>(index);
+    if constexpr (kHaloed)
+      multiply_haloed();
+    else
+      multiply_gathered();
     await_copies<0>();  // the zeros past the last step, before the epilogue takes their place
     // The shuffle hides that this is `work`, or the compiler would hold the output's addresses through the loop.
     sums.finish(p, work_at<kPatches, Columns>(p, shuffle_xor(p.first_item + blockIdx.x, 1)), terms, ring.base);

@@ -2,7 +2,10 @@
 
 import os
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 
@@ -14,6 +17,8 @@ from sdcli.kernels.cuda.runtime.structs import sources
 from sdcli.kernels.errors import DeviceError
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs the cuda12 or cuda13 extra")
+from cuda.pathfinder import find_nvidia_binary_utility
+
 from sdcli.kernels.cuda.runtime.compiler import Compiler
 
 ARCHS = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
@@ -24,12 +29,24 @@ def variants(card):
     return sorted(set(ARRAY_OPERATIONS).union(*(case.kernels for case in cases(card))))
 
 
-def assert_builds(kernels, arch):
+def main_loops(image):
+    """The machine code of each loop that multiplies matrices, and stores no result."""
+    with NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(image)
+        code = subprocess.check_output([find_nvidia_binary_utility("nvdisasm"), "-c", file.name], text=True)
+    loops = [code[code.index(f"{jump[1]}:") : jump.end()] for jump in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code)]
+    return [loop for loop in loops if re.search(r"\b[HI]G?MMA\b", loop) and "STG" not in loop]
+
+
+def assert_builds(kernels, arch, checks_spills=False):
     def complaints(kernel):
         binary, log = Compiler(typical_card(arch).arch).compile(kernel)
         assert binary.image.startswith(b"\x7fELF") and binary.symbol in binary.image
         # ptxas reports serialised wgmmas and ignored register counts as mere information.
-        return [f"{kernel.name}: {line}" for line in re.findall(r"\(C75\d\d\).*|warning.*", log)]
+        lines = re.findall(r"\(C75\d\d\).*|warning.*", log)
+        if checks_spills and re.search(r"[1-9]\d* bytes spill", log):
+            lines += ["a main loop spills" for loop in main_loops(binary.image) if re.search("LDL|STL", loop)]
+        return [f"{kernel.name}: {line}" for line in lines]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         assert not [line for lines in pool.map(complaints, kernels) for line in lines]
@@ -40,13 +57,23 @@ def test_each_file_builds(arch):
     assert_builds({kernel.file: kernel for kernel in variants(typical_card(arch))}.values(), arch)
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="takes minutes: set CI=1")
+@pytest.mark.skipif(not os.environ.get("CI"), reason="takes minutes, and needs nvdisasm, of the lint extra: set CI=1")
 @pytest.mark.parametrize("arch", ARCHS)
 def test_each_variant_builds(arch):
     """The many variants of pack.cu are the same for every target, so the targets share them out."""
     kernels = variants(typical_card(arch))
     packings = [kernel for kernel in variants(typical_card(ARCHS[0])) if kernel.file == "pack.cu"]
-    assert_builds(set(kernels) - set(packings) | set(packings[ARCHS.index(arch) :: len(ARCHS)]), arch)
+    share = set(packings[ARCHS.index(arch) :: len(ARCHS)])
+    assert_builds(set(kernels) - set(packings) | share, arch, checks_spills=True)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="needs nvdisasm, of the lint extra: set CI=1")
+def test_a_spill_in_a_main_loop_is_noticed():
+    cramped = Kernel.of(
+        "product_portable.cu", "product_portable", "Product", 128, 128, "Form::gathered", "Math::half_sums", 1, 2, 4
+    )
+    with pytest.raises(AssertionError, match="a main loop spills"):
+        assert_builds([cramped], "sm_86", checks_spills=True)
 
 
 @pytest.mark.parametrize(
