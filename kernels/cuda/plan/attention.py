@@ -5,12 +5,14 @@ from math import isclose
 
 from sdcli.kernels.cuda.plan.card import Card
 from sdcli.kernels.cuda.plan.launch import Address, Buffer, Kernel, Launch, TensorMap, View, ceil_div
+from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.graph import Attention, score_scale
 
 JOIN_HALVES = Kernel.of("join_halves.cu", "join_halves", "JoinHalves")
 PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
 WAVE_COSTS = {2: 1.0, 3: 1.22, 4: 1.65}  # by warpgroups in a block, as measured on an H200
 WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
+WIDEST_PORTABLE_HEAD = 1024  # a block copies a token at once
 
 
 def attend(
@@ -60,6 +62,8 @@ def attend(
         tile_bytes, score_bytes = 16 * (keys * (head // 8 | 1) + 1), 256 * strips * keys if slabs > 1 else 0
         slots = 2 if card.arch >= 80 and (k.width > keys or extra) else 1
         shared_bytes = slots * (2 - tied) * tile_bytes + score_bytes
+        if head > WIDEST_PORTABLE_HEAD or shared_bytes > card.shared_bytes:
+            raise DeviceError(f"attention with heads of {head} channels does not fit {card.name}: use --device cpu")
         return [Launch(kernel, (items,), 128, fields | {"first_item": 0}, shared_bytes)]
 
     def tensor_map(x: View, tokens: int) -> TensorMap:

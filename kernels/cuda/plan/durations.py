@@ -36,7 +36,8 @@ def _seconds(card: Card, stage: StagePlan, launches: Sequence[Launch]) -> float:
         for copy in launch.starts:
             arrivals[copy] = bus_free = max(now, bus_free) + copy.target.nbytes / (STREAM_SHARE * card.bus_bytes_per_s)
         now = max([now, *(arrivals[copy] for copy in launch.awaits)])
-        on_host = sum(2 * prod(view.shape) for view in _views(launch) if view.data.block in stage.host_offsets)
+        spilled = [view for view in _views(launch) if launch.resolved(view.data)[0] in stage.host_offsets]
+        on_host = sum(2 * prod(view.shape) for view in spilled)
         working = launch.layer.estimate_ms / 1000 / launches_of[id(launch.layer)] if launch.layer else 0
         now += SLOWDOWN * working + on_host / (SPILL_SHARE * card.bus_bytes_per_s)
     return now

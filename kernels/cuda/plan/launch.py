@@ -173,6 +173,11 @@ class Launch:
         repeat.moved, repeat.named_blocks = moved, [moved[block][0] for block in self.named_blocks]
         return repeat
 
+    def resolved(self, address: Address) -> tuple[Block, int]:
+        """Where an address of its fields lies."""
+        block, further = self.moved[address.block] if self.moved else (address.block, 0)
+        return block, further + address.offset
+
     def spread(self, multiprocessors: int, shared_bytes: int) -> None:
         """Asks for shared memory that it does not need, or its blocks would crowd the first multiprocessors to be free."""
         if (each := ceil_div(prod(self.grid), multiprocessors)) <= 8:

@@ -221,18 +221,19 @@ class Matrix:
         return [0, *accumulate(part.offsets[-1] for part in self.parts)]
 
     @cached_property
-    def sums_at(self) -> int:
+    def second_vector_at(self) -> int:
+        """After the bias: the columns' means or scales, or the inner bias of composed layers."""
         return round_up(4 * (self.columns + WIDEST_TILE), ALIGNMENT)
 
     @property
     def norm_at(self) -> int:
-        return 2 * self.sums_at
+        return 2 * self.second_vector_at
 
     @cached_property
     def body_at(self) -> int:
         if self.layer_norm:
             return self.norm_at + NormVectors(self.layer_norm).nbytes
-        return self.norm_at if self.int8 or self.composed else self.sums_at
+        return self.norm_at if self.int8 or self.composed else self.second_vector_at
 
     @cached_property
     def nbytes(self) -> int:
@@ -257,7 +258,9 @@ class Matrix:
         for conv, part in zip((*self.convs, self.shortcut), self.parts, strict=False):
             if conv and conv.bias:
                 is_inner = self.composed and not part.first_step
-                head[self.sums_at // 4 if is_inner else part.first_column :][: conv.bias.shape[0]] += conv.bias.values()
+                head[self.second_vector_at // 4 if is_inner else part.first_column :][: conv.bias.shape[0]] += (
+                    conv.bias.values()
+                )
         if self.gated:
             values, gates = head[: self.columns].reshape(2, -1, 4)
             head[: self.columns] = np.stack([values / 2, gates], axis=1).reshape(-1)
@@ -280,7 +283,7 @@ class Matrix:
             taps=1 if is_shortcut else self.taps,
         )  # fmt: skip
         if head and self.layer_norm:
-            fields |= dict(channel_scale=head.plus(self.norm_at), column_means=head.plus(self.sums_at))
+            fields |= dict(channel_scale=head.plus(self.norm_at), column_means=head.plus(self.second_vector_at))
         if self.mix is not None and not is_shortcut:
             fields |= dict(mixes=True, mix=tuple(self.mix.flat))
         blocks = ceil_div(ceil_div(part.padded_rows, 4 if part.is_plain else 1) * 8 * part.steps, 128)
@@ -295,13 +298,13 @@ class Matrix:
         if self.int8:
             packed = staging.plus(self.payload_offsets[-1])
             sizes = dict(columns=self.columns, steps=self.int8_steps, weight_steps=self.steps, taps=self.taps)
-            fields = {"weights": packed, "out": body, "scales": at.plus(self.sums_at), **sizes}
+            fields = {"weights": packed, "out": body, "scales": at.plus(self.second_vector_at), **sizes}
             rounding = Launch(ROUND_WEIGHTS, (self.columns // 4,), 128, fields)
             return payloads, [*gains, *self.packing(payloads, packed), rounding]
         if self.composed:
             inner, steps = staging.plus(self.payload_offsets[-1]), self.parts[0].steps
             fields = dict(
-                inner=inner, outer=body.plus(128 * steps * self.columns), inner_bias=at.plus(self.sums_at), out=body,
+                inner=inner, outer=body.plus(128 * steps * self.columns), inner_bias=at.plus(self.second_vector_at), out=body,
                 bias=at, columns=self.columns,
             )  # fmt: skip
             packing = self._packing(0, payloads, inner), self._packing(1, payloads, body)
@@ -309,7 +312,7 @@ class Matrix:
         if not self.layer_norm:
             return payloads, gains if self.stays_quantized else gains + self.packing(payloads, packed)
         fields = NormVectors(self.layer_norm).fields(at.plus(self.norm_at)) | dict(
-            weights=packed, bias=at, means=at.plus(self.sums_at), columns=self.columns, weight_steps=self.steps,
+            weights=packed, bias=at, means=at.plus(self.second_vector_at), columns=self.columns, weight_steps=self.steps,
             share=1 / self.layer_norm.scale.shape[0],
         )  # fmt: skip
         folding = [*gains, *self.packing(payloads, packed), Launch(FOLD_NORM, (self.columns // 4,), 128, fields)]

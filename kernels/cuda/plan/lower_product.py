@@ -153,7 +153,7 @@ def _weights(to: Emitter, matrix: Matrix) -> tuple[dict[str, object], list[Trans
             to.emit(layer, launch)
     changes = weights.block is not matrix
     fields = dict(weights=weights, weights_change=changes, bias=at)
-    return fields | {"column_scales": at.plus(matrix.sums_at) if matrix.int8 else None}, transfers
+    return fields | {"column_scales": at.plus(matrix.second_vector_at) if matrix.int8 else None}, transfers
 
 
 def _scaled_weights(to: Emitter, matrix: Matrix, factor: Tensor) -> tuple[dict[str, object], list[Transfer]]:

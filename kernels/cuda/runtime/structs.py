@@ -101,8 +101,8 @@ def encode_all(
     arguments, encoded = dict[int, Argument](), {}  # by the fields, which repeats share
 
     def resolve(address: Address) -> int:
-        block, further = launch.moved[address.block] if launch.moved else (address.block, 0)
-        return addresses[block] + further + address.offset
+        block, offset = launch.resolved(address)
+        return addresses[block] + offset
 
     for launch in launches:
         if id(launch.fields) not in arguments:

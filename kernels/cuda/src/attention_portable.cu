@@ -9,6 +9,7 @@
 template <int Width, int Keys>
 struct Buffer {
   static constexpr int kVectors = Width / 8, kPitch = 16 * (kVectors | 1), kBytes = Keys * kPitch + 16;
+  static_assert(kVectors <= 128);
   u32 address;
 
   DEVICE u32 at(int key, int channel) const { return address + key * kPitch + 2 * channel; }

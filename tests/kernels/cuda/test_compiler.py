@@ -44,7 +44,7 @@ def assert_builds(kernels, arch, checks_spills=False):
         assert binary.image.startswith(b"\x7fELF") and binary.symbol in binary.image
         # ptxas reports serialised wgmmas and ignored register counts as mere information.
         lines = re.findall(r"\(C75\d\d\).*|warning.*", log)
-        if checks_spills and re.search(r"[1-9]\d* bytes spill", log):
+        if checks_spills and re.search(r"[1-9]\d* bytes (stack frame|spill)", log):
             lines += ["a main loop spills" for loop in main_loops(binary.image) if re.search("LDL|STL", loop)]
         return [f"{kernel.name}: {line}" for line in lines]
 

@@ -15,6 +15,7 @@ from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.stage import FusedGraph
 from sdcli.kernels.cuda.plan.tiling import Choice
 from sdcli.kernels.devices import offline_planner, open_cpu
+from sdcli.kernels.errors import DeviceError
 from sdcli.models.load import load_model
 from tests.kernels.plan.blocks import Blocks, assert_equals_unfused, inputs_of, results
 from tests.kernels.support import weight
@@ -139,3 +140,13 @@ def test_auto_is_estimated_no_slower_than_any_forced_method(arch):
         for method in ("auto", "im2col", "direct", "implicit")
     )
     assert auto <= (1 + choose.NEGLIGIBLE) * min(forced)
+
+
+@pytest.mark.parametrize(
+    ("arch", "head", "tied"), [("sm_86", 768, False), ("sm_75", 960, False), ("sm_80", 1056, True)]
+)
+def test_a_head_too_wide_for_the_card_is_refused(arch, head, tied):
+    q, k, v = (ops.placeholder(name, (1, 1, 64, head)) for name in "qkv")
+    graph = ops.Graph({"out": ops.attention(q, k, k if tied else v, heads=1)})
+    with pytest.raises(DeviceError, match=f"heads of {head} channels"):
+        offline_planner(arch, None).plan({"test": Stage(graph)})
