@@ -5,6 +5,8 @@
 // outputs' totals.
 #include "softmax.cuh"
 
+constexpr bool kAsync = SDCLI_ARCH >= 80;
+
 // Rows of `Width` channels. The odd pitch avoids bank conflicts. A last half slice is read whole, past its row.
 template <int Width, int Keys>
 struct Buffer {
@@ -16,12 +18,23 @@ struct Buffer {
 
   DEVICE void fetch(const half* from, int token_stride, int tokens) const {
     constexpr int kAtOnce = 128 / kVectors;  // tokens. A thread keeps to one channel, so it needs few addresses
-    const int own = threadIdx.x / kVectors, channel = threadIdx.x % kVectors * 8;
+    // The shuffle keeps the compiler from holding those through the loop, for which Turing has no registers.
+    const u32 thread = kAsync ? threadIdx.x : shuffle_xor(threadIdx.x, 1);
+    const int own = thread / kVectors, channel = thread % kVectors * 8;
+    const auto copies = [&](int first) {
+      return (128 % kVectors == 0 && first + kAtOnce <= Keys) || own < min(kAtOnce, Keys - first);
+    };
+    uint4 held[(Keys + kAtOnce - 1) / kAtOnce];  // on Turing all loads come first, or each would wait for the last
     from += own * token_stride + channel;
 #pragma unroll
     for (int first = 0; first < Keys; first += kAtOnce, from += kAtOnce * token_stride)
-      if ((128 % kVectors == 0 && first + kAtOnce <= Keys) || own < min(kAtOnce, Keys - first))
+      if (!kAsync)
+        held[first / kAtOnce] = load8_if(own < tokens - first, from);
+      else if (copies(first))
         copy_async(at(own + first, channel), from, own < tokens - first);
+#pragma unroll
+    for (int first = 0; first < Keys && !kAsync; first += kAtOnce)
+      if (copies(first)) shared_at<uint4>(at(own + first, channel)) = held[first / kAtOnce];
   }
 };
 
@@ -35,7 +48,6 @@ template <int Head,       // channels of a head
 struct Block {
   static constexpr int kWidth = Head / Slabs, kSlices = (kWidth + 15) / 16, kScores = Strips * Keys / 2;
   using Tile = Buffer<Head, Keys>;
-  static constexpr bool kAsync = SDCLI_ARCH >= 80;
   static constexpr int kPartBytes = Slabs > 1 ? Strips * Slabs * Keys * 64 : 0, kSlotBytes = (2 - Tied) * Tile::kBytes;
 
   const Attention& a;
@@ -162,7 +174,7 @@ struct Block {
 };
 
 template <int Head, int Slabs, int Keys, int Strips, bool Tied, bool HalfSums, bool Extra>
-__global__ void __launch_bounds__(128, Head <= 64 && Strips == 1 ? 3 : 2)
+__global__ void __launch_bounds__(128, Head <= 64 && Strips == 1 && (kAsync || !Extra) ? 3 : 2)
     attention_portable(const __grid_constant__ Attention a) {
   Block<Head, Slabs, Keys, Strips, Tied, HalfSums, Extra>{a}.run();
 }
