@@ -1,10 +1,11 @@
 """How weights lie on the card. A layout names its sources and gives their places, without reading any of them."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import prod
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -97,6 +98,12 @@ class Part:
         return [0, book, table, table + round_up(self.table.nbytes, ALIGNMENT)]
 
     @property
+    def form(self) -> Hashable:
+        """All of its weight that a launch can tell."""
+        stored, table = self.weight.stored, self.table
+        return stored.shape, stored.format, self.weight.scale, len(table), table.nbytes, *table.rescalings().items()
+
+    @property
     def is_plain(self) -> bool:
         return self.window == (1, 1) and self.weight.shape[1] % 8 == 0 and not self.weight.patches
 
@@ -121,12 +128,12 @@ class Part:
             blocks = ceil_div(self.weight.shape[1], 8) if by_channel else self.weight.shape[0]
             yield Launch(self.gains_kernel, (blocks,), 128, self.fields(payload) | {"patch_count": index})
 
-    def attachments(self) -> Iterator[tuple[int, Bytes]]:
-        """What follows the stored bytes in the payload."""
+    def attachments(self, start: int) -> Iterator[tuple[int, Bytes]]:
+        """What follows the stored bytes, in a payload that starts there."""
         if (book := codebook(self.weight.stored.format)).size:
-            yield self.offsets[1], book
+            yield start + self.offsets[1], book
         if self.weight.patches:
-            yield from ((self.offsets[2] + offset, data) for offset, data in self.table.pieces())
+            yield from self.table.pieces(start + self.offsets[2])
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,11 +163,15 @@ class Matrix:
 
     def holding(self, convs: tuple[Conv, ...], shortcut: Conv | None, layer_norm: LayerNorm | None) -> "Matrix":
         """Other weights, packed the same way."""
-        packing = [getattr(self, name) for name in self.__match_args__[3:]]
-        twin = Matrix.of(convs, shortcut, layer_norm, *packing)
+        twin = Matrix.of(convs, shortcut, layer_norm, *_way_of_packing(self))
         if "_head" in vars(self) and twin._vectors == self._vectors:  # few LoRAs change those
             vars(twin)["_head"] = self._head
         return twin
+
+    @property
+    def form(self) -> Hashable:
+        """Matrices of one form have the same `installation`."""
+        return _way_of_packing(self), not self.shortcut, not self.layer_norm, *[part.form for part in self.parts]
 
     @property
     def _vectors(self) -> list[object]:
@@ -320,5 +331,6 @@ class Matrix:
 
 
 _MATRICES = WeakValueDictionary[tuple[object, ...], Matrix]()
+_way_of_packing = attrgetter(*Matrix.__match_args__[3:])  # all fields but the weights
 
 WeightLayout = Matrix | NormVectors | Leaks

@@ -50,13 +50,13 @@ class PatchTable:
         """The entries whose gains the card must work out, and whether each goes by channel."""
         return {index: bool(entry.sizes[0]) for index, (entry, *_) in enumerate(self._entries) if entry.kind == RESCALE}
 
-    def pieces(self) -> Iterator[tuple[int, Bytes]]:
-        """Each with its offset. Arrays stay views of their file where they can."""
+    def pieces(self, start: int) -> Iterator[tuple[int, Bytes]]:
+        """Each with its offset, in a table that starts there. Arrays stay views of their file where they can."""
         headers = [
             HEADER.pack(entry.kind, itemsize == 2, entry.scale, *entry.sizes, *offsets)
             for entry, itemsize, offsets in self._entries
         ]
-        yield 0, np.frombuffer(b"".join(headers), np.uint8)
+        yield start, np.frombuffer(b"".join(headers), np.uint8)
         for entry, itemsize, offsets in self._entries:
             for array, offset in zip(entry.arrays, offsets, strict=False):
-                yield offset, np.ascontiguousarray(array, _FLOATS[itemsize]).reshape(-1).view(np.uint8)
+                yield start + offset, np.ascontiguousarray(array, _FLOATS[itemsize]).reshape(-1).view(np.uint8)

@@ -20,7 +20,7 @@ from sdcli.kernels.weights import Bytes
 # Each piece passes Python's lock between threads a few times, which takes as long as the bus does for several MiB.
 SMALLEST_RING, LARGEST_RING, PIECES = 3 * MIB, 144 * MIB, 12
 PIECES_ON_THE_BUS = 3  # the others are being filled
-SMALL_BYTES = 32 << 10  # copied at once, without giving that lock up
+SMALL_BYTES = 128 << 10  # copied at once, in less time than passing that lock takes. Most of a LoRA's factors are
 
 
 class RingMemory:
@@ -81,15 +81,20 @@ class Ring:
 
     def copy(self, target: int, parts: Sequence[tuple[int, Bytes]]) -> None:
         """Parts at rising offsets from the target. They go as one, so any bytes between them are overwritten."""
-        done, end = parts[0][0], parts[-1][0] + parts[-1][1].size
+        if not parts:
+            return
+        pending, done, end = deque(parts), parts[0][0], parts[-1][0] + parts[-1][1].size
         while done < end:
             size = min(end - done, self.piece_bytes - self._open.used or self.piece_bytes)
-            source = self._reserve(size)
-            for offset, data in parts:
-                if offset < done + size and offset + data.size > done:
-                    self._put(source + max(offset - done, 0), data[max(done - offset, 0) : done + size - offset])
+            source, stop = self._reserve(size), done + size
+            while pending and pending[0][0] < stop:
+                offset, data = pending.popleft()
+                if offset + data.size > stop:
+                    pending.appendleft((stop, data[stop - offset :]))
+                    data = data[: stop - offset]
+                self._put(source + offset - done, data)
             self.then(partial(self._device.copy, target + done, source, size))
-            done += size
+            done = stop
 
     def _reserve(self, size: int) -> int:
         if self._open.used + size > self.piece_bytes:
