@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import replace
+from functools import reduce
 from math import ldexp, prod
 
 import gguf
@@ -14,7 +15,7 @@ from sdcli.kernels.cuda.plan.layouts import Matrix
 from sdcli.kernels.cuda.runtime.ring import PIECES, Ring, RingMemory
 from sdcli.kernels.cuda.runtime.weights import CONVERTS_TO, load_weights, packing_kernels
 from sdcli.kernels.formats import BLOCKS, is_quantized
-from sdcli.kernels.graph import Conv, Padding, conv2d, layer_norm
+from sdcli.kernels.graph import Conv, Padding, concat, conv2d, layer_norm
 from sdcli.kernels.weights import Decomposed, Hadamard, Kronecker, LowRank, Stored, Weight
 from sdcli.models.containers.quantize import with_format
 from sdcli.models.errors import ModelError
@@ -240,3 +241,20 @@ def test_the_parts_of_a_copy_land_at_their_offsets(gaps_and_sizes):
     target.check_guards()
     assert (np.asarray(target)[: parts[0][0]] == 0xFF).all()
     assert all((np.asarray(target)[offset:][: data.size] == data).all() for offset, data in parts)
+
+
+def test_converted_and_other_parts_of_one_matrix_all_arrive(cuda):
+    patch = LowRank(normal(1, (32, 2)).astype("f4"), normal(2, (2, 64)).astype("f4"))
+    sources = [Stored.of("layer.weight", normal(seed, (32, 64)).astype("f4")) for seed in range(4)]
+    on_card = [
+        with_format(stored, format) for stored, format in zip(sources, ("F32", "Q8_0", "Q4_0", "F32"), strict=True)
+    ]
+    on_host = [Stored(stored.name, stored.shape, stored.format, stored.read) for stored in on_card]
+
+    def results(tensors):
+        def layers(x):
+            return reduce(concat, [conv2d(x, Weight(stored, (patch,))) for stored in tensors])
+
+        return run(cuda, layers, normal(3, (1, 1, 8, 64)))
+
+    assert (results(on_card) == results(on_host)).all()

@@ -1,13 +1,17 @@
 import hashlib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from sdcli.kernels.cuda.plan.card import typical_card
 from sdcli.kernels.cuda.plan.launch import Address, Buffer
+from sdcli.kernels.cuda.plan.layouts import Matrix
 from sdcli.kernels.cuda.plan.repeats import Pattern
 from sdcli.kernels.cuda.plan.stage import FusedGraph
 from sdcli.kernels.cuda.runtime.memory import lay_out
-from sdcli.kernels.cuda.runtime.structs import encode_all
+from sdcli.kernels.cuda.runtime.structs import encode, encode_all
+from sdcli.kernels.weights import Decomposed, LowRank
 from sdcli.models.load import load_model
 
 
@@ -40,3 +44,22 @@ def test_operands_that_shared_a_block_must_lie_as_they_did():
     assert pattern.at([Address(new, 32), Address(new, 48)]) == []
     assert pattern.at([Address(new), Address(new, 32)]) is None
     assert pattern.at([Address(new), Address(other, 16)]) is None
+
+
+@pytest.mark.parametrize(("weight_type", "precision"), [(None, "fp16"), ("q8_0", "fp16"), (None, "int8")])
+def test_matrices_of_one_form_are_installed_alike(weight_type, precision):
+    model, named = load_model("seeded:sdxl", weight_type=weight_type), {}
+    for index, (name, weight) in enumerate(model.weights.named.items()):
+        low, high = (LowRank(np.ones((8, rank), "f2"), np.ones((rank, 8), "f2")) for rank in (2, 64))
+        by_row, by_channel = (Decomposed(low, np.ones(8, "f4"), each, 1.0) for each in (False, True))
+        patches = [(), (low,), (high,), (low, low), (by_row,), (by_channel,), ()][index % 7]
+        named[name] = replace(weight, patches=patches)
+    graph = replace(model, weights=replace(model.weights, named=named)).unet_graph(512, 512, 77)
+    layouts = FusedGraph(typical_card("sm_90"), "test", graph, "auto", precision).fastest.layouts
+    matrices, first = [layout for layout in layouts if isinstance(layout, Matrix)], {}
+
+    for matrix in matrices:
+        payloads, launches = matrix.installation(Address(matrix), Address(matrix, 2**40))
+        encoded = [(x.kernel, x.grid, encode(x, lambda at: at.offset, None)) for x in launches]
+        assert first.setdefault(matrix.form, (payloads.offset, encoded)) == (payloads.offset, encoded)
+    assert len(first) < len(matrices) / 2
