@@ -1,4 +1,7 @@
-"""Each fusion gives some tensors a node that does more; nodes that lose their readers are then dropped."""
+"""Each fusion gives some tensors a node that does more; nodes that lose their readers are then dropped.
+
+Nodes are sifted with `isinstance` before any `match`, whose class patterns take several times as long.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -27,6 +30,7 @@ from sdcli.kernels.graph import (
 # A merged weight is staged, streamed and unpacked as one piece, so its size is a floor on memory.
 MERGED_ELEMENTS, MERGED_QUANTIZED_ELEMENTS = 2**25, 2**23
 STACKED_ELEMENTS = 2**22  # a smaller input saves less than the added launch costs
+ACTIVATIONS = Activation, LeakyRelu, Geglu
 
 Fusion = Callable[[Nodes, Counter[Tensor]], None]  # the counter holds each tensor's number of readers
 
@@ -34,7 +38,7 @@ Fusion = Callable[[Nodes, Counter[Tensor]], None]  # the counter holds each tens
 def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """SiLU joins a group norm; any activation, and GEGLU, joins a product."""
     for tensor, node in nodes.items():
-        if not isinstance(node, Plain) or not node.inputs or readers[node.inputs[0]] > 1:
+        if not (isinstance(node, Plain) and isinstance(node.op, ACTIVATIONS) and readers[node.inputs[0]] == 1):
             continue
         match node.op, nodes[node.inputs[0]]:
             case Activation("silu"), Normalize(silu=False) as norm:
@@ -48,11 +52,12 @@ def fold_activations(nodes: Nodes, readers: Counter[Tensor]) -> None:
 def fold_factors(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """A factor that no step changes goes into a linear layer's weights, and then costs the steps nothing."""
     for tensor, node in nodes.items():
-        match node:
-            case Plain(Scale(), (x, factor)) if factor.shape.batch == 1 and readers[x] == 1:
-                is_hoisted = factor.step_invariant and not x.step_invariant
-                if is_hoisted and isinstance(product := nodes[x], Product) and product.is_linear and product.is_bare:
-                    nodes[tensor] = replace(product, factor=factor)
+        if not (isinstance(node, Plain) and isinstance(node.op, Scale)):
+            continue
+        x, factor = node.inputs
+        folds = factor.shape.batch == 1 and factor.step_invariant and not x.step_invariant and readers[x] == 1
+        if folds and isinstance(product := nodes[x], Product) and product.is_linear and product.is_bare:
+            nodes[tensor] = replace(product, factor=factor)
 
 
 def fold_sums(nodes: Nodes, readers: Counter[Tensor]) -> None:
@@ -88,20 +93,18 @@ def _is_shortcut(guest: Product, host: Product) -> bool:
 
 def fold_concats(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """Norms and 1x1 convolutions read both halves where they lie."""
-
-    def halves(sources: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        match [nodes[source] for source in sources]:
-            case [Plain(Concat(), inputs)] if inputs[0].channels % 64 == 0:
-                return inputs
-        return sources
-
+    halves: dict[tuple[Tensor, ...], tuple[Tensor, ...]] = {
+        (tensor,): node.inputs
+        for tensor, node in nodes.items()
+        if isinstance(node, Plain) and isinstance(node.op, Concat) and node.inputs[0].channels % 64 == 0
+    }
     for tensor, node in nodes.items():
-        if isinstance(node, Normalize):
-            nodes[tensor] = replace(node, inputs=halves(node.inputs))
-        elif isinstance(node, Product) and node.shortcut:
-            nodes[tensor] = replace(node, shortcut_sources=halves(node.shortcut_sources))
-        elif isinstance(node, Product) and node.is_linear and halves(node.sources) != node.sources:
-            nodes[tensor] = replace(node, sources=halves(node.sources))
+        if isinstance(node, Normalize) and node.inputs in halves:
+            nodes[tensor] = replace(node, inputs=halves[node.inputs])
+        elif isinstance(node, Product) and node.shortcut_sources in halves:
+            nodes[tensor] = replace(node, shortcut_sources=halves[node.shortcut_sources])
+        elif isinstance(node, Product) and node.sources in halves and node.is_linear:
+            nodes[tensor] = replace(node, sources=halves[node.sources])
 
 
 def fold_group_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
@@ -116,7 +119,9 @@ def fold_group_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
 def fold_upsampling(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """4/9 of the work, and no large tensor. It holds only where both sides exactly double."""
     for tensor, node in nodes.items():
-        if not isinstance(node, Product) or node.shortcut or node.addends or node.gated or node.group_norm:
+        if not isinstance(node, Product) or node.is_linear:
+            continue
+        if node.shortcut or node.addends or node.gated or node.group_norm:
             continue
         match (node.conv.window, node.conv.stride, node.conv.padding), nodes[node.sources[0]]:
             case ((3, 3), 1, (1, 1, 1, 1)), Plain(Resample(zoom=2), (small,)):
@@ -127,7 +132,7 @@ def fold_upsampling(nodes: Nodes, readers: Counter[Tensor]) -> None:
 def stack_window_rows(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """A last convolution leaves most of a tile's 32 columns empty. Its window's rows fill them, for a third of the steps."""
     for tensor, node in list(nodes.items()):
-        if not (isinstance(node, Product) and node.is_bare and not node.upsamples_2x and tensor.channels <= 8):
+        if not (tensor.channels <= 8 and isinstance(node, Product) and node.is_bare and not node.upsamples_2x):
             continue
         channels = node.conv.weight.shape[1]
         if (node.conv.window, node.conv.stride) == ((3, 3), 1) and channels * tensor.shape.rows >= STACKED_ELEMENTS:
@@ -138,13 +143,12 @@ def stack_window_rows(nodes: Nodes, readers: Counter[Tensor]) -> None:
 def fold_layer_norms(nodes: Nodes, readers: Counter[Tensor]) -> None:
     """Between two linear layers, the first emits the moments and the second applies them to its sums."""
     for tensor, node in nodes.items():
-        if not (isinstance(node, Product) and node.is_linear and not node.addends and len(node.sources) == 1):
+        if not (isinstance(node, Product) and not node.addends and len(node.sources) == 1 and node.is_linear):
             continue
-        match nodes[node.sources[0]]:
-            case Plain(LayerNorm() as norm, (raw,)):
-                producer = nodes[unrepeated(nodes, raw)]
-                if isinstance(producer, Product) and producer.is_linear and not producer.gated:
-                    nodes[tensor] = replace(node, sources=(raw,), layer_norm=norm)
+        if isinstance(norm := nodes[node.sources[0]], Plain) and isinstance(norm.op, LayerNorm):
+            producer = nodes[unrepeated(nodes, norm.inputs[0])]
+            if isinstance(producer, Product) and producer.is_linear and not producer.gated:
+                nodes[tensor] = replace(node, sources=norm.inputs, layer_norm=norm.op)
 
 
 def compose_layers(nodes: Nodes, readers: Counter[Tensor]) -> None:
@@ -155,10 +159,10 @@ def compose_layers(nodes: Nodes, readers: Counter[Tensor]) -> None:
         return node.is_linear and not has_more and not is_quantized(node.conv.weight.stored.format)
 
     for tensor, outer in nodes.items():
-        if not (isinstance(outer, Product) and is_plain(outer) and readers[middle := outer.sources[0]] == 1):
+        if not (isinstance(outer, Product) and readers[middle := outer.sources[0]] == 1):
             continue
         inner = nodes[middle]
-        if not (isinstance(inner, Product) and is_plain(inner) and inner.gains == (1,)):
+        if not (isinstance(inner, Product) and inner.gains == (1,) and is_plain(inner) and is_plain(outer)):
             continue
         if tensor.shape == inner.addends[0].shape and not inner.sources[0].step_invariant:
             joined = replace(outer, shortcut=outer.conv, shortcut_sources=inner.addends, composed=True)
@@ -175,6 +179,8 @@ def merge_siblings(nodes: Nodes, readers: Counter[Tensor]) -> None:
             families[node.sources, node.layer_norm].append((tensor, node))
 
     for family in families.values():
+        if len(family) == 1:
+            continue
         convs = [node.conv for _, node in family]
         quantized = any(is_quantized(conv.weight.stored.format) for conv in convs)
         limit = MERGED_QUANTIZED_ELEMENTS if quantized else MERGED_ELEMENTS
@@ -192,7 +198,8 @@ def merge_siblings(nodes: Nodes, readers: Counter[Tensor]) -> None:
 
 def _merge(nodes: Nodes, group: list[tuple[Tensor, Product]]) -> None:
     first, node = group[0]
-    whole = replace(first, shape=first.shape._replace(channels=sum(tensor.channels for tensor, _ in group)))
+    shape = first.shape._replace(channels=sum(tensor.channels for tensor, _ in group))
+    whole = Tensor(first.op, first.inputs, shape, first.serial)
     nodes[whole] = replace(node, convs=tuple(member.conv for _, member in group))
     start = 0
     for tensor, _ in group:
@@ -202,10 +209,9 @@ def _merge(nodes: Nodes, group: list[tuple[Tensor, Product]]) -> None:
 
 def unrepeated(nodes: Nodes, tensor: Tensor) -> Tensor:
     """The images that a tensor repeats, or the tensor itself."""
-    match nodes[tensor]:
-        case Plain(Resample(1, 0), (images,)):
-            return images
-    return tensor
+    node = nodes[tensor]
+    repeats = isinstance(node, Plain) and isinstance(node.op, Resample) and node.op == Resample()
+    return node.inputs[0] if repeats else tensor
 
 
 def fusions_for(method: Method, precision: Precision = "fp16") -> list[Fusion]:
@@ -228,8 +234,10 @@ def fuse(graph: Graph, fusions: Sequence[Fusion]) -> Nodes:
     nodes = {tensor: _unfused(tensor) for tensor in graph.tensors}
     readers = Counter([*graph.outputs.values(), *(source for tensor in graph.tensors for source in tensor.inputs)])
     for apply in fusions:
+        if apply is merge_siblings:  # the others look only at a node's inputs, so unread nodes do them no harm
+            nodes = _needed(nodes, graph.outputs.values())
         apply(nodes, readers)
-        nodes = _needed(nodes, graph.outputs.values())
+    nodes = _needed(nodes, graph.outputs.values())
     # A merged or stacked tensor has the serial of its first reader, and more channels.
     return dict(sorted(nodes.items(), key=lambda item: (item[0].serial, -item[0].channels)))
 
@@ -244,9 +252,6 @@ def _needed(nodes: Nodes, outputs: Iterable[Tensor]) -> Nodes:
 
 
 def _unfused(tensor: Tensor) -> Node:
-    match tensor.op:
-        case Conv():
-            return Product((tensor.op,), tensor.inputs)
-        case GroupNorm():
-            return Normalize(tensor.op, tensor.inputs)
-    return Plain(tensor.op, tensor.inputs)
+    if isinstance(op := tensor.op, Conv):
+        return Product((op,), tensor.inputs)
+    return Normalize(op, tensor.inputs) if isinstance(op, GroupNorm) else Plain(op, tensor.inputs)
