@@ -41,6 +41,7 @@ class Padding(NamedTuple):
 
 Function = Literal["silu", "gelu", "quick_gelu"]
 MAX_EXTRA_KEYS = 16
+_NO_PADDING = Padding()
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Conv:
     padding: Padding
     sensitive: bool = False  # its rounding errors reach the picture magnified, so it is worth a slower way
 
+    def __hash__(self) -> int:
+        """A weight all but names its layer, and planning hashes thousands. The norms do likewise."""
+        return hash((self.weight.stored, self.weight.patches))
+
     @property
     def window(self) -> tuple[int, int]:
         shape = self.weight.stored.shape
@@ -76,12 +81,18 @@ class GroupNorm:
     groups: int
     eps: float
 
+    def __hash__(self) -> int:
+        return hash(self.scale.stored)
+
 
 @dataclass(frozen=True)
 class LayerNorm:
     scale: Weight
     shift: Weight
     eps: float
+
+    def __hash__(self) -> int:
+        return hash(self.scale.stored)
 
 
 @dataclass(frozen=True)
@@ -172,21 +183,20 @@ _serials = count()
 _is_step_invariant = attrgetter("step_invariant")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Tensor:
+    """It is never changed. It is not frozen only since that would slow building a graph down."""
+
     op: Op
     inputs: tuple["Tensor", ...] = field(repr=False)
     shape: Shape
     serial: int = field(default_factory=_serials.__next__, repr=False)  # back ends run operations in written order
     step_invariant: bool = field(init=False, repr=False)  # it depends on such inputs alone, so it can be hoisted
+    channels: int = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         sources = [self.op] if isinstance(self.op, Input) else self.inputs
-        object.__setattr__(self, "step_invariant", all(map(_is_step_invariant, sources)))
-
-    @property
-    def channels(self) -> int:
-        return self.shape.channels
+        self.step_invariant, self.channels = all(map(_is_step_invariant, sources)), self.shape.channels
 
     @property
     def weights(self) -> tuple[Weight, ...]:
@@ -284,7 +294,9 @@ def conv2d(
 
 
 def linear(x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-    return conv2d(x, weight, bias)
+    op, shape, (batch, height, width, channels) = Conv(weight, bias, 1, _NO_PADDING), weight.shape, x.shape
+    _require(shape[1] == channels and op.is_linear, "{} does not fit {}", shape, x.shape)
+    return Tensor(op, (x,), Shape(batch, height, width, shape[0]))
 
 
 def group_norm(x: Tensor, scale: Weight, shift: Weight, *, groups: int, eps: float) -> Tensor:

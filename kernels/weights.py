@@ -1,7 +1,7 @@
 """Weights as a graph sees them: lazily read tensors, and the changes to make to them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from typing import Self
 
@@ -122,7 +122,7 @@ class Weight:
         return self.stored.shape
 
     def scaled(self, factor: float) -> Self:
-        return replace(self, scale=self.scale * factor)
+        return type(self)(self.stored, self.patches, self.scale * factor)
 
     def values(self) -> Floats:
         """May be a read-only view of the file."""

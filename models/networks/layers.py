@@ -12,7 +12,7 @@ GROUPS = 32
 SAME = Padding(1, 1, 1, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Scope:
     """A place in a model's tree of weights: `w / "norm1"` is one level down."""
 

@@ -98,6 +98,8 @@ def _splits(card: Card, problem: Problem, choice: Choice) -> set[int]:
     problem = choice.recast(problem)
     tiles, steps = choice.tiles(problem), choice.steps(problem)
     fills = (0.5, 1, 2) if card.is_hopper else (1, 2, 3, 4)  # several portable blocks share a multiprocessor
+    if 2 * tiles > fills[-1] * card.multiprocessors:
+        return {1}
     counts = {min(int(fill * card.multiprocessors) // tiles, steps // 4, 32) for fill in fills}
     return {1} | {ceil_div(steps, ceil_div(steps, count)) for count in counts if count > 1}
 

@@ -66,7 +66,8 @@ class View(NamedTuple):
     def _dense(cls, shape: Shape, pitch: int, itemsize: int) -> Self:
         batch, height, width, _ = shape
         image = height * width * pitch
-        return cls(Address(Buffer(batch * image * itemsize)), image, width * pitch, pitch, *shape)
+        data = tuple.__new__(Address, (Buffer(batch * image * itemsize), 0))
+        return tuple.__new__(cls, (data, image, width * pitch, pitch, *shape))
 
     @property
     def shape(self) -> Shape:
@@ -79,20 +80,20 @@ class View(NamedTuple):
 
     def flattened(self) -> Self:
         data, image_stride, _, pixel_stride, batch, height, width, channels = self
-        return type(self)(data, image_stride, 0, pixel_stride, batch, 1, height * width, channels)
+        return tuple.__new__(type(self), (data, image_stride, 0, pixel_stride, batch, 1, height * width, channels))
 
     def part(self, start: tuple[int, ...], shape: Shape, step: tuple[int, ...] = (1, 1, 1), itemsize: int = 2) -> Self:
         data, image, row, pixel = self[:4]
         n, y, x, channel = start
         data = data.plus(itemsize * (n * image + y * row + x * pixel + channel))
-        return type(self)(data, image * step[0], row * step[1], pixel * step[2], *shape)
+        return tuple.__new__(type(self), (data, image * step[0], row * step[1], pixel * step[2], *shape))
 
     def rows(self, first: int, count: int) -> Self:
         return self if count == self.height else self.part((0, first, 0, 0), self.shape._replace(height=count))
 
     def broadcast(self, shape: Shape) -> Self:
         data, image, row, pixel, batch, height, width, _ = self
-        return type(self)(data, image * (batch > 1), row * (height > 1), pixel * (width > 1), *shape)
+        return tuple.__new__(type(self), (data, image * (batch > 1), row * (height > 1), pixel * (width > 1), *shape))
 
 
 class Moments(NamedTuple):

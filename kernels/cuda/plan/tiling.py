@@ -56,6 +56,14 @@ class Problem:
         )
 
     @cached_property
+    def by_window_columns(self) -> "Problem":
+        return replace(self, window=(1, 3))
+
+    @cached_property
+    def with_row_phases_joined(self) -> "Problem":
+        return replace(self, out=self.out._replace(height=2 * self.out.height), window=(1, 2), phases=2)
+
+    @cached_property
     def taps(self) -> int:
         return self.window[0] * self.window[1]
 
@@ -195,7 +203,7 @@ def _cells(tile: Tile, height: int, width: int) -> Cells:
     return cover(height, width, tile.rows, False) if tile.haloed else cover(height, width, 0, tile.kernel == "hopper")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, and a frozen one is slow to create
 class Choice:
     """How one product is run. The methods below take the problem that `recast` gives."""
 
@@ -209,8 +217,8 @@ class Choice:
     def recast(self, problem: Problem) -> Problem:
         """The problem as the kernel sees it: a Winograd step takes a whole window column, and both phases of rows."""
         if self.tile.form == "upsampling" and problem.phases == 4:
-            return replace(problem, out=problem.out._replace(height=2 * problem.out.height), window=(1, 2), phases=2)
-        return replace(problem, window=(1, 3)) if self.tile.form == "winograd" else problem
+            return problem.with_row_phases_joined
+        return problem.by_window_columns if self.tile.form == "winograd" else problem
 
     def cells(self, height: int, width: int) -> Cells:
         return _cells(self.tile, height, width)
