@@ -81,7 +81,7 @@ def _change(factors: Factors, size: tuple[int, int], strength: float, stated: fl
         case "lora":
             change = _low_rank(factors["lora_up"], factors.get("lora_mid"), factors["lora_down"], size)
             _require_size(size, (len(change.up), change.down.shape[1]))
-            return replace(change, scale=scale(len(change.down)))
+            return LowRank(change.up, change.down, scale(len(change.down)))
         case "hada":
             first, second = pair("hada_w1"), pair("hada_w2")
             _require_size(size, *((len(half.up), half.down.shape[1]) for half in (first, second)))

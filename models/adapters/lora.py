@@ -132,8 +132,8 @@ def _patched(model: Model, named: Mapping[str, Weight], by_key: Mapping[str, str
             factors = {role: _factor(tensor) for role, tensor in layers[name].items()}
             rank = next(iter(factors["lora_down"].shape), None) if "lora_down" in factors else None
             make = patches_for_inpainting if name == "unet.conv_in.weight" and model.inpaints else patches_for
-            patches = make(named[name], factors, strength, peft.scale(name, rank))
-            return replace(named[name], patches=named[name].patches + patches)
+            patches = make(weight := named[name], factors, strength, peft.scale(name, rank))
+            return Weight(weight.stored, weight.patches + patches, weight.scale)
         except ShapeMismatch:
             return None
 

@@ -25,6 +25,8 @@ class PeftConfig:
 
     def scale(self, weight: str, rank: int | None) -> float | None:
         """Alpha over rank for that weight, if configured. `rank` comes from the tensors' shapes, where they show it."""
+        if not self._settings:
+            return None
         network, _, layer = weight.removesuffix(".weight").partition(".")
 
         def setting(key: str) -> object:
