@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -58,14 +56,7 @@ def warm_up(index: int) -> None:
         with suppress(Exception):
             _import_driver(index)
 
-    Thread(target=_initialize_driver, daemon=True).start()
     Thread(target=work, daemon=True).start()
-
-
-def _initialize_driver() -> None:
-    """The first step towards a context, which need not wait for the import of cuda-bindings."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0)
 
 
 def _start_driver(index: int, arch: str | None) -> Driver:
