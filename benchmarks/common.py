@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 os.environ["SDCLI_CONFIG"] = os.devnull
 for name in ("SDCLI_MODEL", "SDCLI_MODELS_DIR", "SDCLI_SERVER", "SDCLI_API_KEY"):
     os.environ.pop(name, None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile its sources, as no installed one does
 
 
 def sdcli(*arguments: object, checkout: Path = ROOT) -> Any:
