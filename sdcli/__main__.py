@@ -15,6 +15,7 @@ _CLEAN_UP_SECONDS, _UNCOLLECTED_SECONDS = 1.0, 4.0
 
 def main() -> NoReturn:
     _collect_seldom()
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2^20 clocks. NumPy's idle threads would spin beside ours
     bytes(16 << 20)  # once glibc has freed such a block it keeps smaller ones, so pictures' arrays fault no pages in
     statuses: list[int] = []
     atexit.register(_leave, statuses)  # the first to be registered runs last

@@ -144,6 +144,9 @@ class Emulator:
         self._do(lambda: ctypes.memset(target, 0xFF, nbytes))
         return lambda: self.copy(target, source, nbytes)
 
+    def has_built(self, kernel):
+        return False
+
     def prepare(self, kernel):
         _library(kernel, self.card.arch)
 

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
-from sdcli.kernels.cache import cached
+from sdcli.kernels.cache import cached, recall
 from sdcli.kernels.cuda.plan.launch import Kernel
 from sdcli.kernels.cuda.runtime.structs import sources
 from sdcli.kernels.errors import DeviceError
 
-FLAGS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+FLAGS = ("-std=c++20", "-default-device", "--ptxas-options=-v")
 
 
 class Binary(NamedTuple):
@@ -83,9 +83,16 @@ class Compiler:
         target = "sm_90a" if self.arch == 90 else f"sm_{self.machine or self.arch}"
         return [f"-arch={target}", f"-DSDCLI_ARCH={self.arch}", *FLAGS, *self.flags]
 
+    def _key(self, kernel: Kernel) -> object:
+        return _fingerprint(), kernel.name, self.options, self.headers
+
+    def has(self, kernel: Kernel) -> bool:
+        return recall("kernels", self._key(kernel)) is not None
+
     def binary_of(self, kernel: Kernel) -> Binary:
-        key = (_fingerprint(), kernel.name, self.options, self.headers)
-        return Binary(*cached("kernels", key, lambda: b"\0".join(self.compile(kernel)[0])).split(b"\0", 1))
+        return Binary(
+            *cached("kernels", self._key(kernel), lambda: b"\0".join(self.compile(kernel)[0])).split(b"\0", 1)
+        )
 
     def compile(self, kernel: Kernel) -> tuple[Binary, str]:
         """Also gives the log, with the registers and spills."""

@@ -112,6 +112,9 @@ class Driver:
         arrived = self._prefetch_stream.record(Event(disable_timing=True))
         return _our_errors(lambda: self._stream.wait_event(arrived))
 
+    def has_built(self, kernel: Kernel) -> bool:
+        return self.compiler.has(kernel)
+
     def prepare(self, kernel: Kernel) -> None:
         """Any launch of it may take all the shared memory of the real card."""
         binary = self.compiler.binary_of(kernel)

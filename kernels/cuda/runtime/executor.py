@@ -187,12 +187,16 @@ class CudaBackend(CudaPlanner):
         return Loaded(plan, programs, compile_s + time.perf_counter() - start)
 
     def _prepare(self, kernels: Iterable[Kernel], progress: Progress | None = None) -> None:
-        # Hopper's kernels are the slowest to build, so they go first.
-        missing = sorted(
-            {WEIGHTED_SUM, TO_BYTES, *kernels} - self._kernels, key=lambda kernel: "hopper" not in kernel.file
-        )
+        missing = []
+        for kernel in {WEIGHTED_SUM, TO_BYTES, *kernels} - self._kernels:
+            if self._device.has_built(kernel):  # threads would only pass Python's lock around
+                self._device.prepare(kernel)
+                self._kernels.add(kernel)
+            else:
+                missing.append(kernel)
         if not missing:
             return
+        missing.sort(key=lambda kernel: "hopper" not in kernel.file)  # the slowest to build go first
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
             for done, future in enumerate(as_completed(pool.submit(self._device.prepare, k) for k in missing), 1):

@@ -49,6 +49,9 @@ class Gpu(Protocol):
     def prefetch(self, target: int, source: int, nbytes: int) -> Action:
         """A copy that starts after the work so far and runs beside what follows. Call the result to wait for it."""
 
+    def has_built(self, kernel: Kernel) -> bool:
+        """Then preparing it is quick."""
+
     def prepare(self, kernel: Kernel) -> None:
         """Build and load a kernel. Several threads may do so at once."""
 

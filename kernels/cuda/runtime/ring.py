@@ -20,7 +20,7 @@ from sdcli.kernels.weights import Bytes
 # Each piece passes Python's lock between threads a few times, which takes as long as the bus does for several MiB.
 SMALLEST_RING, LARGEST_RING, PIECES = 3 * MIB, 144 * MIB, 12
 PIECES_ON_THE_BUS = 3  # the others are being filled
-SMALL_BYTES = 128 << 10  # copied at once, in less time than passing that lock takes. Most of a LoRA's factors are
+SMALL_BYTES = 128 << 10  # copied at once, which is quicker than passing that lock on
 
 
 class RingMemory:

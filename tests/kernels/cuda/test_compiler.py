@@ -82,8 +82,10 @@ def test_a_spill_in_a_main_loop_is_noticed():
 def test_a_damaged_cache_rebuilds_itself(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("SDCLI_CACHE", str(tmp_path))
     built = Compiler(75).binary_of(SMALL)
+    assert Compiler(75).has(SMALL) and not Compiler(86).has(SMALL)
     (path,) = (tmp_path / "kernels").iterdir()
     path.write_bytes(damage(path.read_bytes()))
+    assert not Compiler(75).has(SMALL)
     assert Compiler(75).binary_of(SMALL) == built
 
     monkeypatch.setattr(Compiler, "compile", None)
