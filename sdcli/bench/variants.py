@@ -132,6 +132,13 @@ def products() -> Iterator[Named]:
     h = layers.conv(tokens, 168, size=1) + tokens[:, :, :, 8:176]
     yield "linear", Graph({"out": ops.geglu(layers.linear(layers.layer_norm(h), 192))})
 
+    # The other sets of features that Hopper has kernels for.
+    first, second = (layers.conv(ops.silu(layers.group_norm(joined)), 168) for _ in range(2))
+    yield "moments", Graph({"normalized": layers.group_norm(first), "bare": second})
+    normalized = layers.layer_norm(layers.conv(tokens, 168, size=1))
+    summed = layers.linear(tokens, 168) + tokens[:, :, :, 8:176]
+    yield "other linear", Graph({"normalized": layers.linear(normalized, 192), "summed": summed})
+
     h = layers.conv(placeholder("x", (2, 9, 17, 4)), 72)
     yield "thin", Graph({"out": ops.leaky_relu(h, layers.vector(72))})
     # The size of its halo decides a kernel's pipeline. 1x3 is how a last convolution runs.

@@ -9,7 +9,7 @@ from sdcli.kernels.errors import DeviceError
 from sdcli.kernels.graph import Attention, score_scale
 
 JOIN_HALVES = Kernel.of("join_halves.cu", "join_halves", "JoinHalves")
-PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt
+PROMPT_KEYS = 80  # one tile for the 77 tokens of a short prompt. Hopper's kernel of that size takes no second
 WAVE_COSTS = {2: 1.0, 3: 1.22, 4: 1.65}  # by warpgroups in a block, as measured on an H200
 WIDEST_HEADS = {2: 512, 3: 64, 4: 40}  # that their share of the registers holds
 WIDEST_PORTABLE_HEAD = 1024  # a block copies a token at once
@@ -42,6 +42,7 @@ def attend(
             _kernel("attention_hopper", head, slabs, keys, warpgroups, extra, folded),
         )
     else:
+        # A wide head's output leaves registers for fewer scores.
         slabs, keys = (4, 16) if is_large else (1, 32 if head > 80 else PROMPT_KEYS if is_short else 64)
         has_room = tied and head <= 512 if is_large else head <= 64 and not is_short  # in its registers
         # A second strip costs registers. Turing needs them for copies, and a GeForce's small heads for a third block.

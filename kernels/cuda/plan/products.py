@@ -7,6 +7,7 @@ from math import ceil, isqrt
 from typing import Any, cast
 
 from sdcli.kernels.cuda.plan.card import Card
+from sdcli.kernels.cuda.plan.features import built_for
 from sdcli.kernels.cuda.plan.launch import Address, Kernel, Launch, TensorMap, View, ceil_div
 from sdcli.kernels.cuda.plan.tiling import Cells, Choice, Problem
 
@@ -56,7 +57,8 @@ def multiply(
         maps = [_runs(x, 64, out, stride, padding) if cells.in_runs else _boxes(x, box, stride) for x in sources]
         if addends:
             fields |= _hopper_addends(addends, out, None if cells.in_runs else (8, 8) if tile.haloed else cells[:2])
-        kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant, choice.serial_splits > 1)
+        is_serial, features = choice.serial_splits > 1, built_for(problem, choice, fields)
+        kernel = _kernel("product_hopper", tile.rows, tile.columns, *variant, is_serial, features)
         threads = 512 if tile.can_normalize and not problem.int8 else 384
         cluster = 1 + walk["paired"]
         waves = ceil_div(items // cluster, card.multiprocessors // cluster)
@@ -71,11 +73,8 @@ def multiply(
         # The join reads none of these, and a buffer stays allocated for as long as a launch names it.
         unread = {"sources", "weights", "bias", "column_scales", "input_scales", "residual_map", "addends", "vector"}
         join_fields = {name: value for name, value in fields.items() if name not in unread}
-        launches.append(
-            Launch(
-                _kernel("join_splits", 2 if choice.splits == 2 else 6), join_grid, 128, join_fields, 512, is_short=True
-            )
-        )
+        kernel = _kernel("join_splits", 2 if choice.splits == 2 else 6)
+        launches.append(Launch(kernel, join_grid, 128, join_fields, 512, is_short=True))
     return launches
 
 
@@ -136,6 +135,7 @@ def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, co
     """The larger operand is read once for each panel of the smaller, and a panel should stay in L2 meanwhile.
 
     Where not even that is possible, the blocks that run together form a square, and share what they read as they go.
+    Hopper has the L2 and the bandwidth to do with one panel, and its kernel starts sooner for knowing that.
     """
     tile, depth = choice.tile, 2 * problem.source.channels // choice.splits
     row_bytes, column_bytes = tile.rows * depth, tile.columns * depth * problem.taps * (3 if tile.is_winograd else 1)
@@ -144,7 +144,7 @@ def _tile_order(card: Card, problem: Problem, choice: Choice, row_tiles: int, co
         (row_tiles, column_tiles, row_bytes) if rows_are_minor else (column_tiles, row_tiles, column_bytes)
     )
     widest = max(card.l2_bytes // 2 // max(nbytes, 1), isqrt(2 * card.multiprocessors))
-    width = ceil_div(minor, ceil_div(minor, widest))
+    width = minor if tile.kernel == "hopper" else ceil_div(minor, ceil_div(minor, widest))
     last = ceil_div(minor, width) - 1
     return dict(
         rows_are_minor=rows_are_minor,

@@ -169,7 +169,8 @@ def _pipeline(tile: Tile, card: Card, pixels: int, math: Math) -> Pipeline:
     for parts, slots in shapes:
         weights = slots * tile.columns // parts * (3 if tile.is_winograd else 1)
         inputs = pixels * ceil_div(max(slots - 1, 1), parts)
-        nbytes = 128 * (weights + inputs) + 8 * (tile.columns + (16 if tile.haloed else tile.rows))
+        terms = 8 * tile.columns + (128 if tile.haloed else 8 * tile.rows)  # with the `Halo` or the rows' scales
+        nbytes = 128 * (weights + inputs) + terms
         found.append(Pipeline(parts, slots, nbytes, min(card.blocks_that_fit(nbytes), most)))
     return max(found, key=lambda pipeline: min(pipeline.blocks, 2))
 

@@ -23,7 +23,7 @@ struct FoldedQueries {
 
 template <int Head, int Slabs, int Keys, int Warpgroups, bool Extra, bool Folded>
 struct Block {
-  static constexpr bool kTied = Slabs > 1;
+  static constexpr bool kTied = Slabs > 1, kOneTile = Keys == 80;  // that size is for a short prompt alone
   static_assert(!Folded || (Head == 40 && Keys % 32 == 0 && !Extra));
   static constexpr int kWidth = Head / Slabs, kRows = 64 * Warpgroups / Slabs, kBoxes = (Head + 63) / 64;
   static constexpr int kQueryBox = kRows * kRowBytes, kKeyBox = Keys * kRowBytes, kTileBytes = kBoxes * kKeyBox;
@@ -52,16 +52,19 @@ struct Block {
                barrier);
   }
 
+  static DEVICE bool has_tile(const Queries& queries, int first_key) {
+    return kOneTile ? first_key == 0 : first_key < queries.keys;
+  }
+
   DEVICE void feed() {
-    for (int i = 0; i < 3; ++i) prefetch_map(&a.maps[i]);
     await_previous_kernel();
     for (int item = blockIdx.x; item < a.items; item += gridDim.x) {
       const Queries queries = queries_at<kRows>(a, item);
       load(q, kQueryBox, a.maps[0], a.q, queries, queries.first, a.halves);
       load(k, kKeyBox, a.maps[1], a.k, queries, 0);
 #pragma unroll 1
-      for (int first = 0; first < queries.keys; first += Keys) {  // keys are needed a tile ahead of values
-        if (first + Keys < queries.keys) load(k, kKeyBox, a.maps[1], a.k, queries, first + Keys);
+      for (int first = 0; has_tile(queries, first); first += Keys) {  // keys are needed a tile ahead of values
+        if (has_tile(queries, first + Keys)) load(k, kKeyBox, a.maps[1], a.k, queries, first + Keys);
         if (!kTied) load(v, kKeyBox, a.maps[2], a.v, queries, first);
       }
       if (Extra) {
@@ -158,13 +161,13 @@ struct Block {
 
       // The next tiles are taken while the tensor cores work, so that nothing lies between a softmax and its products.
       const auto weigh = [&](int first_key, bool is_first) {
-        if (Extra || first_key + Keys < queries.keys) keys = take_tile(k);
+        if (Extra || has_tile(queries, first_key + Keys)) keys = take_tile(k);
         values = take_tile(v);
         await_wgmmas<0>();
         pin(softmax.scores), pin(softmax.out);
         k.release();
         if (!is_first) v.release();
-        softmax.mask(a, queries, first_query, first_key);
+        softmax.mask(queries, first_key);
         softmax.weigh(a.scale, is_first, [&] {
           if constexpr (Folded) own_queries.hold(softmax.level);
         });
@@ -178,7 +181,7 @@ struct Block {
       start_scores(softmax.scores, own_queries, keys);
       weigh(0, true);
 #pragma unroll 1
-      for (int first = Keys; first < queries.keys; first += Keys) {
+      for (int first = Keys; has_tile(queries, first); first += Keys) {
         sync_threads(my_turn, 256);
         start_scores(softmax.scores, own_queries, keys);
         start_output(softmax.out, softmax.operands, values);
@@ -235,7 +238,7 @@ struct Block {
         start_scores(next_scores, own_queries, next_keys);
         sync_threads(1, 128 * Slabs);
         join_scores<128, Slabs>(own, softmax.scores);
-        softmax.mask(a, queries, first_query, first);
+        softmax.mask(queries, first);
         softmax.settle(a.scale, first == 0);
         softmax.exponentiate();
         await_wgmmas<1>();
@@ -264,16 +267,18 @@ template <int Head,        // channels of a head
           bool Folded>     // the scale is 1, and the products do more of the softmax
 __global__ void __launch_bounds__(128 * (Warpgroups + 1), 1) attention_hopper(const __grid_constant__ Attention a) {
   Block<Head, Slabs, Keys, Warpgroups, Extra, Folded> block(a, warp_uniform(shared_base()));
-  if (threadIdx.x == 0) block.q.init(4 * Warpgroups);
-  if (threadIdx.x == 32) block.k.init(4 * Warpgroups, 32 * Folded);
-  if (threadIdx.x == 64) block.v.init(4 * Warpgroups, 32 * Folded);
+  const int warp = warp_uniform(threadIdx.x / 32), warpgroup = warp / 4;
+  if (warp < 8 && elected()) {
+    if (warp >= 5) prefetch_map(&a.maps[warp - 5]);
+    block.q.init(warp, 4 * Warpgroups);
+    block.k.init(warp, 4 * Warpgroups, 32 * Folded);
+    block.v.init(warp, 4 * Warpgroups, 32 * Folded);
+  }
   publish_shared();
   __syncthreads();
 
-  const int warpgroup = warp_uniform(threadIdx.x / 128);
   if (warpgroup == 0) {
     shrink_registers<Warpgroups == 2 ? 40 : 24>();
-    const int warp = warp_uniform(threadIdx.x / 32);
     if (warp == 0 && elected()) block.feed();
     if (Folded && warp == 1) block.write_units(block.k);
     if (Folded && warp == 2) block.write_units(block.v);

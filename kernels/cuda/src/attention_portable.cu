@@ -152,7 +152,7 @@ struct Block {
         for (int s = 0; s < Strips; ++s) join_scores<32, Slabs>(parts_of(s), strips[s].scores);
       }
 #pragma unroll
-      for (int s = 0; s < Strips; ++s) strips[s].mask(a, queries, first_query + 16 * s, first);
+      for (int s = 0; s < Strips; ++s) strips[s].mask(queries, first, a.causal, first_query + 16 * s);
 #pragma unroll
       for (auto& strip : strips) strip.settle(a.scale, first == 0), strip.rescale();
 #pragma unroll

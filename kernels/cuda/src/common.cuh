@@ -109,14 +109,28 @@ DEVICE void load_leaks(float (&out)[8], const Leak& leak, int channel) {
 
 DEVICE float rectify(float x, float leak) { return fmaf(fminf(x, 0.f), leak, x); }
 
-// A group norm's last step, and SiLU. `affine` holds each channel's scale and shift in turn.
-DEVICE uint4 normalize_silu(uint4 raw, const float (&affine)[16]) {
-  float v[8];
-  widen(v, raw);
+// A group norm's last step, and SiLU, in two parts: a lone warp has other work to do while its tanh is under way.
+struct NormalizedSilu {
+  float halved[8] = {}, tanh[8] = {};
+
+  // `affine` holds each channel's scale and shift in turn.
+  DEVICE void start(uint4 raw, const float (&affine)[16]) {
+    widen(halved, raw);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float h = fmaf(v[i], 0.5f * affine[2 * i], 0.5f * affine[2 * i + 1]);
-    v[i] = fmaf(h, fast_tanh(h), h);
+    for (int i = 0; i < 8; ++i)
+      tanh[i] = fast_tanh(halved[i] = fmaf(halved[i], 0.5f * affine[2 * i], 0.5f * affine[2 * i + 1]));
   }
-  return narrow(v);
+
+  DEVICE uint4 finish() const {
+    float v[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[i] = fmaf(halved[i], tanh[i], halved[i]);
+    return narrow(v);
+  }
+};
+
+DEVICE uint4 normalize_silu(uint4 raw, const float (&affine)[16]) {
+  NormalizedSilu silu;
+  silu.start(raw, affine);
+  return silu.finish();
 }

@@ -17,10 +17,11 @@ struct alignas(128) Terms {
   float row_scales[Rows];  // a cell has none, and needs no room for them
 
   // Every split scales its sums, and the first adds the rest. All is read before `place()` gives the room for it.
-  template <int Threads, typename Place>
-  static DEVICE void gather(const Product& p, const Work& work, Place place) {
+  template <int Threads, typename P, typename Place>
+  static DEVICE void gather(const P& p, const Work& work, Place place) {
     static_assert(Columns <= 4 * Threads);
-    constexpr int kOwnRows = OneCell ? 0 : (Rows + Threads - 1) / Threads;
+    constexpr bool kScalesRows = !OneCell && (M == Math::int8 || kBuiltFor<P> & kLayerNorm);
+    constexpr int kOwnRows = !kScalesRows ? 0 : (Rows + Threads - 1) / Threads;
     const int thread = threadIdx.x % Threads, column = work.column + 4 * thread;
     float factors[kOwnRows + 1];
 #pragma unroll 1
@@ -65,7 +66,7 @@ struct alignas(128) Terms {
     return reinterpret_cast<const float*>(p.input_scales.data)[offset_of(p.input_scales, pixel.n, 0, pixel.x)];
   }
 
-  static DEVICE float row_scale(const Product& p, const Pixel& pixel) {
+  static DEVICE float row_scale(const auto& p, const Pixel& pixel) {
     constexpr int kInFlight = 8;
     if (!is_inside(p, pixel)) return 0;
     if (M == Math::int8) return input_scale(p, pixel);
@@ -90,21 +91,22 @@ DEVICE void add_halves(float (&v)[8], uint4 halves, float gain) {
   for (int i = 0; i < 8; ++i) v[i] = fmaf(x[i], gain, v[i]);
 }
 
-template <int Patches, int Columns, bool OneCell, Math M>
+template <int Patches, int Columns, bool OneCell, Math M, typename P = Product>
 struct Sums {
   static constexpr int kGroups = Columns / 32, kRows = 2 * Patches;
-  using TileOutput = Output<Patches, Columns, OneCell>;
+  using TileOutput = Output<Patches, Columns, OneCell, P>;
   using Values = typename TileOutput::Values;
 
   Total<M> of_patch[Patches][Columns / 2];
 
   // `first_patch` is where these patches start among those of the terms. `add_residual(values, own)` is the kernel's
   // way to the first addend, at this thread's column of the tile. `earlier` splits are added last, as in a join.
-  template <typename F, int Rows, int Biases, typename Add, typename... Earlier>
-  DEVICE void finish(F features, TileOutput& output, const Terms<Rows, Columns, OneCell, M, Biases>& terms,
-                     int first_patch, Add add_residual, const Earlier&... earlier) const {
-    const Product& p = output.p;
+  template <int Rows, int Biases, typename Add, typename... Earlier>
+  DEVICE void finish(TileOutput& output, const Terms<Rows, Columns, OneCell, M, Biases>& terms, int first_patch,
+                     Add add_residual, const Earlier&... earlier) const {
+    const P& p = output.p;
     const Work& work = output.work;
+    const auto& features = output.features;
     const bool scales_rows = !OneCell && (M == Math::int8 || features.has(kLayerNorm));
     float factors[kRows];
 #pragma unroll
@@ -137,20 +139,19 @@ struct Sums {
       if (features.has(kResidual)) add_residual(v, own);
       if (features.has(kRare) && p.addends[1].data && work.split == 0) add_second_addend(v, own, p, work);
       (earlier.in_group(v, group, [](float& x, float sum, int, int) { x += sum; }), ...);
-      features.has(kPartials) ? store_partials(v, p, work, group) : output.put(v, own, features);
+      features.has(kPartials) ? store_partials(v, p, work, group) : output.put(v, own);
 
       if (++group == kGroups) break;
       own += 32;
       if (M != Math::int8) read_bias(own);
       in_group<(kGroups > 1)>(v, group, take);
     }
-    output.close(features);
+    output.close();
   }
 
   // The same, for a kernel whose threads read the first addend too. They read it a group ahead.
   template <typename TileTerms>
   DEVICE void finish(const Product& p, const Work& work, const TileTerms& terms, u32 scratch) const {
-    const Features<0, kAnyFeature> features = {features_of(p) & ~(work.split ? kResidual : 0)};
     Places<kRows> rows = {};
     uint4 ahead[kRows] = {};
     const auto fetch = [&](int own) {
@@ -159,9 +160,9 @@ struct Sums {
       for (int row = 0; row < kRows; ++row)
         ahead[row] = load8_if(rows.exists(row) & wanted, rows.in(p.addends[0], row, work.column + own));
     };
-    if (features.has(kResidual)) rows.find(p, work, p.addends[0]), fetch(threadIdx.x % 4 * 8);
+    if (Features(p, work).has(kResidual)) rows.find(p, work, p.addends[0]), fetch(threadIdx.x % 4 * 8);
     TileOutput output(p, work, scratch, 0);
-    finish(features, output, terms, 0, [&](Values& v, int own) {
+    finish(output, terms, 0, [&](Values& v, int own) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) add_halves(v[row], ahead[row], p.gains[0]);
       fetch(own + 32);
@@ -197,7 +198,7 @@ struct Sums {
     }
   }
 
-  static DEVICE void store_partials(const Values& v, const Product& p, const Work& work, int group) {
+  static DEVICE void store_partials(const Values& v, const P& p, const Work& work, int group) {
 #pragma unroll
     for (int patch = 0; patch < Patches; ++patch) {
       if (work.patch + patch >= p.patches || work.column + 32 * group >= p.columns) continue;

@@ -23,8 +23,14 @@ struct Ring {
 
   DEVICE u32 barrier(State state, u32 slot) const { return barriers + 8 * (state * Slots + slot); }
 
-  DEVICE void init(int reading_warps, int preparing_threads = 0) const {
-    for (int slot = 0; slot < Slots; ++slot) {
+  DEVICE bool is_unused() const { return laps == 1; }
+
+  // By one thread of each of 8 warps.
+  DEVICE void init(int warp, int reading_warps, int preparing_threads = 0) const {
+#pragma unroll
+    for (int first = 0; first < Slots; first += 8) {
+      const int slot = first + warp;
+      if (slot >= Slots) return;
       init_barrier(barrier(kEmpty, slot), reading_warps);
       init_barrier(barrier(kLoaded, slot), 1);
       if (preparing_threads) init_barrier(barrier(kPrepared, slot), preparing_threads);
@@ -43,15 +49,19 @@ struct Ring {
     for (int slot = 0; slot < Slots; ++slot) take(kEmpty);
   }
 
-  // Keeps the first lap to so many loads in flight, or the first operands would queue behind the rest of another ring.
-  DEVICE void pace(u32 in_flight) const {
-    if (laps == 2 && newest >= in_flight) await_phase(barrier(kLoaded, newest - in_flight), 0);
-  }
-
   // The barrier on which loads into the slot just taken must complete.
   DEVICE u32 expect(u32 bytes) const {
     arrive_expecting(barrier(kLoaded, newest), bytes);
     return barrier(kLoaded, newest);
+  }
+
+  // For a whole warp, of which one lane calls `load(slot, barrier)`. The compiler then keeps all that leads up to it in
+  // uniform registers, and a slot is refilled much sooner than by a lone thread.
+  template <typename Load>
+  DEVICE void fill(u32 bytes, Load load) {
+    const u32 slot = take(kEmpty);
+    __syncwarp();  // or the slot could go round again before a late lane has seen it empty
+    if (elected()) load(slot, expect(bytes));
   }
 
   DEVICE void mark_prepared() const {

@@ -5,10 +5,9 @@
 template <int InFlight>  // splits
 __global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const __grid_constant__ Product p) {
   const Work work = {int(blockIdx.x), int(blockIdx.y) * 32, int(blockIdx.z)};
-  Output<1, 32> output(p, work, shared_base(), 0);
+  Output<1, 32> output(p, work, shared_base(), 0, true);
   const float4* from = partials_at(p, work, p.splits - 1, 0);
   const i64 onward = partials_at(p, work, 0, 0) - partials_at(p, work, 1, 0);
-  const Features<0, kAnyFeature> features = {features_of(p, true)};
   float total[2][8] = {};
   await_previous_kernel();
 
@@ -24,6 +23,6 @@ __global__ void __launch_bounds__(128, InFlight > 2 ? 3 : 8) join_splits(const _
       to[0] += v[i].x, to[1] += v[i].y, to[2] += v[i].z, to[3] += v[i].w;
     }
   }
-  output.put(total, threadIdx.x % 4 * 8, features);
-  output.close(features);
+  output.put(total, threadIdx.x % 4 * 8);
+  output.close();
 }

@@ -27,21 +27,31 @@ enum Feature {
   kAnyFeature = 127,
 };
 
-DEVICE int features_of(const Product& p, bool joins = false) {
-  const int first =
-      kLayerNorm * bool(p.input_rows.data) | kResidual * bool(p.addends[0].data) | kRare * bool(p.addends[1].data);
-  if (p.splits > 1 && !joins) return first | kPartials;
-  return first | (p.gated ? kGated : kRare * (p.activation.q0 != 0 || is_set(p.leak) || p.stores_floats)) |
-         kRowMoments * bool(p.output_rows.data) | kChannelMoments * bool(p.output_channels.data);
-}
+// A kernel is built for one set of them, or for `kAnyFeature`, and then looks them up. One for partial sums looks up
+// only whether there is a residual.
+template <typename P>
+constexpr int kBuiltFor = P::kFeatures;
+template <>
+constexpr int kBuiltFor<Product> = kAnyFeature;
 
-// Those that are known when compiling, and those that must be looked up.
-template <int Known, int Possible = 0>
+template <typename P>
 struct Features {
+  static constexpr int kCertain = kBuiltFor<P> == kAnyFeature ? 0 : kBuiltFor<P>;
+  static constexpr int kPossible = kBuiltFor<P> | (kBuiltFor<P> & kPartials ? kResidual : 0);
   int bits;
 
-  DEVICE bool has(Feature feature) const { return Known & feature || Possible & feature & bits; }
-  DEVICE bool match() const { return (bits & ~Possible) == Known; }
+  // Only the first split adds the addends.
+  DEVICE Features(const P& p, const Work& work, bool joins = false) {
+    bits = kLayerNorm * bool(p.input_rows.data);
+    if (work.split == 0) bits |= kResidual * bool(p.addends[0].data) | kRare * bool(p.addends[1].data);
+    if (kCertain & kPartials || (p.splits > 1 && !joins))
+      bits |= kPartials;
+    else
+      bits |= (p.gated ? kGated : kRare * (p.activation.q0 != 0 || is_set(p.leak) || p.stores_floats)) |
+              kRowMoments * bool(p.output_rows.data) | kChannelMoments * bool(p.output_channels.data);
+  }
+
+  DEVICE bool has(Feature feature) const { return feature & (kCertain | (kPossible & bits)); }
 };
 
 // A thread has two rows of each patch.
@@ -49,7 +59,7 @@ DEVICE int in_patch(int row) { return threadIdx.x / 32 % 4 * 16 + row % 2 * 8 + 
 
 // Four neighbours share their rows, so each finds one.
 template <int Count>
-DEVICE Pixel own_pixel(const Product& p, const Work& work) {
+DEVICE Pixel own_pixel(const auto& p, const Work& work) {
   const int row = threadIdx.x % Count;
   return pixel_at(p, work.patch + row / 2, in_patch(row));
 }
@@ -60,7 +70,7 @@ struct Places {
   static constexpr u32 kOutside = ~0u;
   u32 offsets[Count];
 
-  DEVICE void find(const Product& p, const Work& work, const View& view, int offset = 0) {
+  DEVICE void find(const auto& p, const Work& work, const View& view, int offset = 0) {
     const Pixel pixel = own_pixel<Count>(p, work);
     const u32 own = is_inside(p, pixel) ? (offset_of(view, pixel.n, pixel.y, pixel.x) + offset) >> 3 : kOutside;
 #pragma unroll
@@ -73,13 +83,14 @@ struct Places {
   }
 };
 
-DEVICE float4* partials_at(const Product& p, const Work& work, int split, int patch) {
+DEVICE float4* partials_at(const auto& p, const Work& work, int split, int patch) {
   const i64 index = ((split << p.phase_bits) + work.phase) * p.patches + work.patch + patch;
   return p.partials + (index * p.columns + work.column) * 16 + threadIdx.x % 128;
 }
 
 template <int Patches, int Columns,
-          bool OneCell = false>  // all patches are in one cell, so in one image
+          bool OneCell = false,  // all patches are in one cell, so in one image
+          typename P = Product>
 struct Output {
   // Moments of channels cover one patch, or all if they share a cell: few enough values for plain fp32 sums to survive
   // a large mean.
@@ -87,8 +98,9 @@ struct Output {
   static constexpr int kScratchBytes = 4 * kParts * Columns * sizeof(float);
   using Values = float[kRows][8];
 
-  const Product& p;
+  const P& p;
   const Work& work;
+  const Features<P> features;
   float (&of_warp)[4][kParts][Columns];
   const int barrier;
   const u32 own_moments;
@@ -97,9 +109,10 @@ struct Output {
   float2 row_moments[kRows] = {};
 
   // `scratch` is shared memory, and `own_barrier` a barrier, of these 128 threads alone.
-  DEVICE Output(const Product& product, const Work& tile, u32 scratch, int own_barrier)
+  DEVICE Output(const P& product, const Work& tile, u32 scratch, int own_barrier, bool joins = false)
       : p(product),
         work(tile),
+        features(p, work, joins),
         of_warp(shared_at<float[4][kParts][Columns]>(scratch)),
         barrier(own_barrier),
         own_moments(scratch + 4 * (threadIdx.x / 32 % 4 * kParts * Columns + threadIdx.x % 32 / 4)) {
@@ -107,12 +120,11 @@ struct Output {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) is_ragged |= !rows.exists(row);
     is_ragged = lanes_where(is_ragged);
-    if (p.output_channels.data) sync_threads(barrier, 128);  // the last tile's moments may still be in use
+    if (features.has(kChannelMoments)) sync_threads(barrier, 128);  // the last tile's moments may still be in use
   }
 
   // `own` is this thread's first column in the tile.
-  template <typename F>
-  DEVICE void put(Values& v, int own, F features) {
+  DEVICE void put(Values& v, int own) {
     if (!OneCell && features.has(kGated)) return store_gated(v, own);
     if (features.has(kRare)) {
       if (p.activation.q0 != 0) apply_activation(v);
@@ -126,8 +138,7 @@ struct Output {
     sum_channels(v, own);
   }
 
-  template <typename F>
-  DEVICE void close(F features) {
+  DEVICE void close() {
     if (!OneCell && features.has(kRowMoments)) emit_row_moments();
     if (features.has(kChannelMoments)) emit_channel_moments();
   }

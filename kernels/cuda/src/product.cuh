@@ -105,7 +105,7 @@ struct Work {
 };
 
 template <int Patches, int Columns>
-DEVICE Work work_at(const Product& p, int item) {
+DEVICE Work work_at(const auto& p, int item) {
   const auto [part, tile] = divide(item, p.tiles);
   const auto [panel, in_panel] = divide(tile, p.panel_tiles);
   const auto [major, across] = divide(in_panel, p.panel_widths[panel == p.last_panel]);
@@ -120,7 +120,7 @@ struct Pixel {
 };
 
 // The image is past the batch for the spare patches of the last tile.
-DEVICE Pixel pixel_at(const Product& p, int patch, int row = 0) {
+DEVICE Pixel pixel_at(const auto& p, int patch, int row = 0) {
   const int part = patch & ((1 << p.cell_patch_bits) - 1);
   const auto [n, cell] = divide(patch >> p.cell_patch_bits, p.cells_in_image);
   const auto [down, across] = divide(cell, p.cells_across);
@@ -135,7 +135,7 @@ DEVICE Pixel pixel_at(const Product& p, int patch, int row = 0) {
 
 // The input pixel under the first tap of an output pixel's window.
 template <Form F = Form::gathered>
-DEVICE Pixel window_corner(const Product& p, const Pixel& out, int phase) {
+DEVICE Pixel window_corner(const auto& p, const Pixel& out, int phase) {
   const int y = F == Form::upsampling ? out.y / 2 : out.y;
   return {out.n, y * p.stride - p.pad_top + (phase >> 1), out.x * p.stride - p.pad_left + (phase & 1)};
 }
@@ -145,7 +145,12 @@ struct Step {
   int chunk, tap, dy, dx, source, channel;
 };
 
-DEVICE Step step_at(const Product& p, int index) {
+DEVICE void find_source(const Product& p, Step& s) {
+  s.source = (s.chunk >= p.first_chunk[1]) + (s.chunk >= p.first_chunk[2]) + (s.chunk >= p.first_chunk[3]);
+  s.channel = (s.chunk - p.first_chunk[s.source]) * 64;
+}
+
+DEVICE Step step_at(const auto& p, int index) {
   Step s;
   const int past = index - p.window_chunks * p.taps.value;
   const auto [chunk, tap] = divide(index, p.taps);
@@ -155,18 +160,18 @@ DEVICE Step step_at(const Product& p, int index) {
   s.tap = s.windowed ? tap : 0;
   s.dy = s.windowed ? dy : p.pad_top;
   s.dx = s.windowed ? dx : p.pad_left;
-  s.source = (s.chunk >= p.first_chunk[1]) + (s.chunk >= p.first_chunk[2]) + (s.chunk >= p.first_chunk[3]);
-  s.channel = (s.chunk - p.first_chunk[s.source]) * 64;
+  find_source(p, s);
   return s;
 }
 
-// To the next step's place in the window, which is quicker than finding it anew.
-DEVICE void advance(const Product& p, Step& s) {
+// To the next step, which is quicker than finding it anew.
+DEVICE void advance(const auto& p, Step& s) {
   if (s.windowed && ++s.tap < p.taps.value) {
     if (++s.dx == p.window_width.value) s.dx = 0, ++s.dy;
   } else {
     s.tap = 0, s.windowed = ++s.chunk < p.window_chunks;
     s.dy = s.windowed ? 0 : p.pad_top, s.dx = s.windowed ? 0 : p.pad_left;
+    find_source(p, s);
   }
 }
 
@@ -174,9 +179,9 @@ DEVICE bool opens_halo(const Work& work, int index, const Step& step) {
   return step.tap == 0 || index == work.first_step;
 }
 
-// For vector threadIdx.x % 8 of a step's chunk.
-DEVICE void load_affine(float (&affine)[16], const Product& p, int n, const Step& step) {
-  load_floats(affine, p.affine + ((n * p.window_chunks + step.chunk) * 8 + threadIdx.x % 8) * 16);
+// For vector threadIdx.x % 8 of a chunk.
+DEVICE void load_affine(float (&affine)[16], const Product& p, int n, int chunk) {
+  load_floats(affine, p.affine + ((n * p.window_chunks + chunk) * 8 + threadIdx.x % 8) * 16);
 }
 
 DEVICE const half* weights_at(const Product& p, const Work& work, int step) {

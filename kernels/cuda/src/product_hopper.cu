@@ -1,7 +1,7 @@
 // The product of product.cuh on wgmma, for sm_90a.
 //
 // Blocks stay resident and take tiles of `Rows` pixels by `Columns` in turn, in steps of 64 channels. Warps have roles:
-//   one thread feeds a ring of weights, and need not wait for the previous kernel; a tile's residual follows them;
+//   one warp feeds a ring of weights, and need not wait for the previous kernel; a tile's residual follows them;
 //   one warp feeds a ring of input tiles by TMA, which supplies the padding;
 //   two warps gather the epilogue's terms, a tile ahead;
 //   two warpgroups multiply half of the rows each, while the rings fill for their next tile;
@@ -12,18 +12,22 @@
 //
 // Paired blocks take neighbouring rows, and each loads half of the weights for both. That saves power, and so time.
 #include "epilogue.cuh"
+#include "halo_hopper.cuh"
+#include "variant_hopper.cuh"
 #include "winograd_hopper.cuh"
 
 // Whether there is a fourth warpgroup. Winograd's widest tile needs its registers.
 template <int Columns, Form F, Math M>
 constexpr bool kCanNormalize = F != Form::gathered && M != Math::int8 && (F != Form::winograd || Columns <= 128);
 
-template <int Rows, int Columns, Form F, Math M, bool Serial>
+template <int Rows, int Columns, Form F, Math M, bool Serial, int BuiltFor>
 struct Block {
   static_assert(F != Form::upsampling && M != Math::half_sums && (!Serial || (Rows == 128 && M == Math::float_sums)));
   static constexpr bool kHaloed = F != Form::gathered, kWinograd = F == Form::winograd;
+  using P = Variant<Rows, F, BuiltFor>;
+  static_assert(sizeof(P) == sizeof(Product));
   using Winograd = WinogradSums<Columns>;
-  using TileSums = Sums<Rows / 128, Columns, kHaloed, M>;  // of one warpgroup
+  using TileSums = Sums<Rows / 128, Columns, kHaloed, M, P>;  // of one warpgroup
   static constexpr int kPatches = Rows / 64, kOwn = kPatches / 2, kHaloPixels = kHaloWidth * (Rows / 16 + 2);
   static constexpr int kInputBytes = ((kHaloed ? kHaloPixels : Rows) * kRowBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = Columns * kRowBytes;
@@ -36,18 +40,33 @@ struct Block {
   static constexpr int kSpareSlots = (kRingBytes - kInputSlots * kInputBytes) / kWeightBytes;
   using Inputs = Ring<kInputSlots, kInputBytes>;
   using Weights = Ring<(kSpareSlots < 16 ? kSpareSlots : 16), kWeightBytes>;
-  static constexpr int kFirstSteps = (64 * 1024 - 1) / ((Rows + Columns) * kRowBytes) + 1;  // in flight at the start
 
-  const Product& p;
+  const P& p;
   Inputs inputs;
   Weights weights;
   TermRing terms;
 
   DEVICE Block(const Product& product, u32 base)
-      : p(product),
+      : p(static_cast<const P&>(product)),
         inputs{base, base + kSharedBytes - 1024},
         weights{base + Inputs::kBytes, inputs.barriers + Inputs::kBarrierBytes, bool(product.paired)},
         terms{base + kRingBytes, weights.barriers + Weights::kBarrierBytes} {}
+
+  // The multiplying warps set the rings up, while the others find their first tile. Then all meet, once. The feeders
+  // do so at their first load, so every block must have a step.
+  DEVICE void init(int warp) const {
+    if (elected()) {
+      inputs.init(warp, 8, 128 * kCanNormalize<Columns, F, M>);
+      weights.init(warp, 8 << p.paired);
+      terms.init(warp, 8, 64);
+    }
+    publish_shared();
+  }
+
+  DEVICE void meet() const {
+    sync_threads(0, kCanNormalize<Columns, F, M> ? 512 : 384);
+    if (p.paired) sync_cluster();
+  }
 
   DEVICE Work work_of(int item) const {
     Work work = work_at<kPatches, Columns>(p, item >> p.paired);
@@ -81,45 +100,46 @@ struct Block {
   static constexpr int kGroupBytes = 64 * 64;
   static_assert(Weights::kBytes >= kPatches * kWeightBytes);
 
-  DEVICE bool has_residual(const Work& work) const { return p.addends[0].data && work.split == 0; }
-
   DEVICE void feed_residual(const Work& work) {
     await_previous_kernel();
 #pragma unroll 1
     for (int patch = 0; patch < kPatches; ++patch) {
       Pixel pixel = pixel_at(p, work.patch + patch);
       if (p.addends[0].image_stride == 0) pixel.n = 0;
-      const u32 slot = weights.take(Weights::kEmpty), barrier = weights.expect(kWeightBytes);
-      for_patches([&](auto load) {
+      weights.fill(kWeightBytes, [&](u32 slot, u32 barrier) {
+        for_patches([&](auto load) {
 #pragma unroll 1
-        for (int group = 0; group < Columns / 32; ++group)
-          load(slot + group * kGroupBytes, &p.residual_map, work.column + 32 * group, pixel, 0, 0, barrier);
+          for (int group = 0; group < Columns / 32; ++group)
+            load(slot + group * kGroupBytes, &p.residual_map, work.column + 32 * group, pixel, 0, 0, barrier);
+        });
       });
     }
   }
 
   DEVICE void feed_weights() {
     const u64 policy = cache_policy(p.weights_pass);
-    if (p.weights_change) await_previous_kernel();
+    const int more = kWinograd ? p.window_chunks * (Winograd::kTiles - 3) : 0;  // tiles than steps
     each_tile([&](const Work& work) {
       const u32 bytes = min(Columns, p.columns - work.column) * kRowBytes;
-      const int more = kWinograd ? p.window_chunks * (Winograd::kTiles - 3) : 0;  // tiles than steps
 #pragma unroll 1
       for (int index = work.first_step; index < work.end_step + more; ++index) {
-        const int tile = kWinograd ? Winograd::packed_tile(index, p.window_chunks) : index;
-        const u32 slot = weights.take(Weights::kEmpty);
-        weights.pace(kFirstSteps);
-        const half* from = weights_at(p, work, tile);
-        const u32 barrier = weights.expect(bytes);
-        p.paired ? load_bytes_with_peer(slot, from, bytes, barrier, policy)
-                 : load_bytes(slot, from, bytes, barrier, policy);
+        const half* from = weights_at(p, work, kWinograd ? Winograd::packed_tile(index, p.window_chunks) : index);
+        if (weights.is_unused()) {
+          meet();
+          if (p.weights_change) await_previous_kernel();
+        }
+        weights.fill(bytes, [&](u32 slot, u32 barrier) {
+          p.paired ? load_bytes_with_peer(slot, from, bytes, barrier, policy)
+                   : load_bytes(slot, from, bytes, barrier, policy);
+        });
       }
-      if (has_residual(work)) feed_residual(work);
+      if (Features(p, work).has(kResidual)) feed_residual(work);
     });
     if (p.paired) weights.await_all_empty();  // or the block could end before its peer has arrived here
   }
 
   DEVICE void feed_terms() {
+    meet();
     await_previous_kernel();
     each_tile([&](const Work& work) {
       TileTerms::template gather<64>(p, work,
@@ -128,73 +148,49 @@ struct Block {
     });
   }
 
-  // Finding a step's pixels takes one thread longer than a small tile takes to multiply, so each lane finds one step's.
   DEVICE void feed_inputs() {
     constexpr int kBoxes = kHaloed ? 1 : kPatches, kBoxBytes = (kHaloed ? kHaloPixels : 64) * kRowBytes;
-    prefetch_map(&p.maps[0]);
-    bool started = false;
+    if (elected()) prefetch_map(&p.maps[0]);
     each_tile([&](const Work& work) {
-      const Pixel own = window_corner(p, pixel_at(p, work.patch + threadIdx.x % kBoxes), 0);
+      const Pixel own = window_corner(p, pixel_at(p, work.patch + threadIdx.x % kBoxes), 0);  // a lane finds each
+      Pixel corners[kBoxes];
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i)
+        corners[i] =
+            kHaloed ? own : Pixel{shuffle_from<32>(own.n, i), shuffle_from<32>(own.y, i), shuffle_from<32>(own.x, i)};
+      Step step = step_at(p, work.first_step);
 #pragma unroll 1
-      for (int index = work.first_step + threadIdx.x; lanes_where(index < work.end_step); index += 32) {
-        const Step step = step_at(p, index);
+      for (int index = work.first_step; index < work.end_step; ++index, advance(p, step)) {
+        if (!needs_input(work, index, step)) continue;
         const int dx = (kHaloed ? 0 : step.dx) + (work.phase & 1), dy = (kHaloed ? 0 : step.dy) + (work.phase >> 1);
         const bool is_shared = p.sources[step.source].image_stride == 0;
-        Pixel corners[kBoxes];
-#pragma unroll
-        for (int i = 0; i < kBoxes; ++i) {
-          corners[i] = {shuffle_from<kBoxes>(own.n, i), shuffle_from<kBoxes>(own.y, i), shuffle_from<kBoxes>(own.x, i)};
-          if (is_shared) corners[i].n = 0;
-        }
-        u32 due = lanes_where(index < work.end_step && needs_input(work, index, step));
-        if (!started) await_previous_kernel();
-        started = true;
-#pragma unroll 1
-        for (; due; due &= due - 1) {
-          const u32 slot = inputs.take(Inputs::kEmpty);
-          inputs.pace(kHaloed ? 1 : kFirstSteps);
-          __syncwarp();  // or the slot could go round again before a late lane has seen it empty
-          if ((due & -due) != 1u << threadIdx.x) continue;
-          const u32 barrier = inputs.expect(kBoxes * kBoxBytes);
+        if (inputs.is_unused()) meet(), await_previous_kernel();
+        inputs.fill(kBoxes * kBoxBytes, [&](u32 slot, u32 barrier) {
           for_patches([&](auto load) {
 #pragma unroll
             for (int i = 0; i < kBoxes; ++i)
               if (i == 0 || !p.in_one_box)
-                load(slot + i * kBoxBytes, &p.maps[step.source], step.channel, corners[i], dx, dy, barrier);
+                load(slot + i * kBoxBytes, &p.maps[step.source], step.channel,
+                     Pixel{is_shared ? 0 : corners[i].n, corners[i].y, corners[i].x}, dx, dy, barrier);
           });
-        }
+        });
       }
     });
   }
 
   DEVICE void normalize_inputs() {
-    constexpr int kInFlight = 3;  // divides the 12 or 21 pixels of a thread
-    const int vector = threadIdx.x % 8, first = threadIdx.x % 128 / 8;
     await_previous_kernel();
     each_tile([&](const Work& work) {
       const Pixel corner = window_corner(p, pixel_at(p, work.patch), work.phase);
-      u32 inside = 0;  // a bit for each of this thread's pixels: padding must stay zero
-      for (int pixel = first; pixel < kHaloPixels; pixel += 16)
-        inside |= contains(p.sources[0], corner.y + pixel / kHaloWidth, corner.x + pixel % kHaloWidth) << pixel / 16;
-
-      for (int index = work.first_step; index < work.end_step; ++index) {
-        const Step step = step_at(p, index);
-        if (!needs_input(work, index, step)) continue;
-        float affine[16];
-        if (step.windowed) load_affine(affine, p, corner.n, step);
-        u32 address = swizzled(inputs.take(Inputs::kLoaded), first, vector);
+      const HaloShare<kHaloPixels> share(p.sources[0], corner);
+      const int last = step_at(p, work.end_step - 1).chunk;
 #pragma unroll 1
-        for (u32 left = step.windowed ? inside : 0; left; left >>= kInFlight, address += kInFlight * 16 * kRowBytes) {
-          uint4 v[kInFlight];
-#pragma unroll
-          for (int i = 0; i < kInFlight; ++i)
-            if (left >> i & 1) v[i] = shared_at<uint4>(address + i * 16 * kRowBytes);
-#pragma unroll
-          for (int i = 0; i < kInFlight; ++i) {
-            const uint4 normalized = normalize_silu(v[i], affine);
-            if (left >> i & 1) shared_at<uint4>(address + i * 16 * kRowBytes) = normalized;
-          }
-        }
+      for (int chunk = step_at(p, work.first_step).chunk; chunk <= last; ++chunk) {
+        const bool is_windowed = chunk < p.window_chunks;  // a shortcut's input stays as it is
+        float affine[16];
+        load_affine(affine, p, corner.n, is_windowed ? chunk : 0);
+        const u32 tile = inputs.take(Inputs::kLoaded);
+        if (is_windowed) share.normalize(tile, affine);
         inputs.mark_prepared();
       }
     });
@@ -272,31 +268,13 @@ struct Block {
     winograd.regroup();
   }
 
-  // Nothing hides the epilogue here, so its usual forms are compiled without their branches.
-  template <typename Visit>
-  static DEVICE void with_features(int bits, Visit visit) {
-    const auto take = [&](auto features) { return features.match() && (visit(features), true); };
-    constexpr int kNorm = M == Math::int8 ? 0 : kLayerNorm;
-    if constexpr (!kHaloed && !Serial) {
-      if (take(Features<kNorm | kGated>{bits}) || take(Features<kNorm>{bits}) || take(Features<kResidual>{bits}))
-        return;
-      if constexpr (M != Math::int8)
-        if (take(Features<kRowMoments | kResidual>{bits}) || take(Features<kRowMoments>{bits})) return;
-    }
-    if (take(Features<kChannelMoments>{bits}) || take(Features<kChannelMoments | kResidual>{bits})) return;
-    if constexpr (!kWinograd && !Serial)
-      if (take(Features<kPartials, kResidual>{bits})) return;
-    visit(Features<0, kAnyFeature>{bits});
-  }
-
   // Releasing the residual needs no fence: what was read from it has been stored.
   template <typename... Earlier>
-  DEVICE void finish(TileSums& sums, typename TileSums::TileOutput& output, int features, int warpgroup,
-                     const Earlier&... earlier) {
+  DEVICE void finish(TileSums& sums, typename TileSums::TileOutput& output, int warpgroup, const Earlier&... earlier) {
     const auto& own_terms = shared_at<TileTerms>(terms.take(TermRing::kPrepared));
     if constexpr (!kWinograd) await_last_step(sums);
 
-    const bool adds = features & kResidual;
+    const bool adds = output.features.has(kResidual);
     u32 residual[kOwn];
     if (adds)
 #pragma unroll
@@ -305,17 +283,15 @@ struct Block {
         const u32 own = weights.take(Weights::kLoaded) + in_patch(0) * 64 - threadIdx.x % 4 * (kGroupBytes / 4 - 16);
         if (patch < kOwn || warpgroup) residual[patch % kOwn] = own;
       }
-    with_features(features, [&](auto known) {
-      sums.finish(
-          known, output, own_terms, kOwn * warpgroup,
-          [&](typename TileSums::Values& v, int own) {
+    sums.finish(
+        output, own_terms, kOwn * warpgroup,
+        [&](typename TileSums::Values& v, int own) {
 #pragma unroll
-            for (int row = 0; row < 2 * kOwn; ++row)
-              add_halves(v[row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
-                         p.gains[0]);
-          },
-          earlier...);
-    });
+          for (int row = 0; row < 2 * kOwn; ++row)
+            add_halves(v[row], shared_at<uint4>(residual[row / 2] + own * (kGroupBytes / 32) + row % 2 * 8 * 64),
+                       p.gains[0]);
+        },
+        earlier...);
     __syncwarp();
     for (int patch = 0; patch < kPatches && adds; ++patch) weights.release();
     terms.release();
@@ -326,7 +302,6 @@ struct Block {
   DEVICE void multiply(int warpgroup) {
     constexpr bool kPlacesFirst = Rows == 128 && Columns <= 128 && !Serial;
     const u32 scratch = terms.data + TermRing::kBytes + warpgroup * kScratchBytes;
-    const int features = features_of(p);
     for (int item = blockIdx.x; item < p.items; item += gridDim.x) {
       TileSums sums, earlier;
       const auto add_all = [&] {
@@ -346,38 +321,35 @@ struct Block {
       if (kPlacesFirst) add_all();
       await_previous_kernel();
       if constexpr (Serial)
-        finish(sums, output, features, warpgroup, earlier);
+        finish(sums, output, warpgroup, earlier);
       else
-        finish(sums, output, work.split ? features & ~kResidual : features, warpgroup);
+        finish(sums, output, warpgroup);
     }
   }
 };
 
 template <int Rows, int Columns, Form F, Math M,
-          bool Serial>  // a block sums all splits of its tile, to the very values that a join would give
+          bool Serial,   // a block sums all splits of its tile, to the very values that a join would give
+          int BuiltFor>  // a set of features: see output.cuh
 __global__ void __launch_bounds__(kCanNormalize<Columns, F, M> ? 512 : 384, 1)
     product_hopper(const __grid_constant__ Product p) {
   constexpr bool kNormalizes = kCanNormalize<Columns, F, M>;
-  Block<Rows, Columns, F, M, Serial> block(p, warp_uniform(shared_base()));
-  if (threadIdx.x == 0) block.inputs.init(8, 128 * kNormalizes);
-  if (threadIdx.x == 32) block.weights.init(8 << p.paired);
-  if (threadIdx.x == 64) block.terms.init(8, 64);
-  publish_shared();
-  __syncthreads();
-  if (p.paired) sync_cluster();
-
-  const int warpgroup = warp_uniform(threadIdx.x / 128);
+  constexpr int kLent = Rows * Columns > 256 * 128 ? 8 : 0;  // registers, or the largest tile would spill
+  Block<Rows, Columns, F, M, Serial, BuiltFor> block(p, warp_uniform(shared_base()));
+  const int warp = warp_uniform(threadIdx.x / 32), warpgroup = warp / 4;
   if (warpgroup == 0) {
-    shrink_registers<kNormalizes ? 32 : 40>();
-    const int warp = warp_uniform(threadIdx.x / 32);
+    shrink_registers<kNormalizes ? 32 - kLent : 40>();
     if (warp == 0) block.feed_inputs();
-    if (warp == 1 && elected()) block.feed_weights();
+    if (warp == 1) block.feed_weights();
     if (warp >= 2) block.feed_terms();
   } else if (kNormalizes && warpgroup == 3) {
-    shrink_registers<64>();
+    shrink_registers<64 - kLent>();
+    block.meet();
     if (p.affine) block.normalize_inputs();
   } else {
-    grow_registers<kNormalizes ? 208 : 232>();
+    block.init(warp - 4);
+    block.meet();
+    grow_registers<kNormalizes ? 208 + kLent : 232>();
     block.multiply(warpgroup - 1);
   }
 }

@@ -48,6 +48,7 @@ struct Block {
     return kWinograd ? 18 - kUpsamples : (8 * kPatches - 1) * p.stride + p.window_width.value;
   }
 
+  DEVICE bool lines_move() const { return p.taps.value > 1 || p.sources[1].data; }  // other than along the channels
   DEVICE int window_steps() const { return p.window_chunks * p.taps.value; }
 
   // Stages count from the first part of step `index`. The next step lies `onward` taps further.
@@ -91,7 +92,7 @@ struct Block {
 #pragma unroll 1
     for (int index = work.first_step; index < work.end_step; ++index) {
       // Apart from the copying, which then has no branches: the compiler weaves it into the products.
-      if (p.taps.value > 1 || p.sources[1].data) lines.aim(p, step_at(p, index + kInputSlots));
+      if (lines_move()) lines.aim(p, step_at(p, index + kInputSlots));
       kAsync ? ring.await() : lines.store(inputs);
       __syncwarp();
       const PlainFragments<kPatches, M> fragments(input_of(index), threadIdx.x / 32 * 16 + threadIdx.x % 16, 64);
@@ -102,7 +103,7 @@ struct Block {
   DEVICE void open_halo(const Step& step) {
     const bool normalizes = step.windowed && p.affine;
     float affine[16] = {};  // or its registers would stay taken through the steps
-    if (normalizes) load_affine(affine, p, halo.corner.n, step);
+    if (normalizes) load_affine(affine, p, halo.corner.n, step.chunk);
     // Without asynchronous copies, the other block must hide the wait: a halo is too large for registers.
     kAsync ? ring.await() : halo.copy<false>(inputs, p, step);
     if (normalizes) halo.normalize(inputs, p, step, affine);
@@ -162,7 +163,7 @@ struct Block {
       if (stage == 0 && !p.weights_change) await_previous_kernel();
       const int index = work.first_step + stage / Parts;
       if (!kHaloed && stage % Parts == 0) {
-        if (stage == 0 || p.taps.value > 1 || p.sources[1].data) lines.aim(p, step_at(p, index));
+        if (stage == 0 || lines_move()) lines.aim(p, step_at(p, index));
         lines.fetch(input_of(index), index < work.end_step);
       }
       if (kHaloed && kAsync && stage == 0) halo.copy<true>(inputs, p, step_at(p, index));

@@ -102,7 +102,7 @@ DEVICE void keep_branch() {
 
 DEVICE u32 lanes_where(bool holds) { return __ballot_sync(~0u, holds); }
 
-// Barrier 0 is __syncthreads().
+// Barrier 0 is also that of __syncthreads().
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

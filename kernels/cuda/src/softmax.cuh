@@ -87,10 +87,8 @@ struct Softmax {
   DEVICE float& score_at(int row, int i) { return scores[i / 2 * 4 + 2 * row + i % 2]; }
 
   // It goes backwards, in runs of 8 keys, since most tiles lose few or none.
-  DEVICE void mask(const Attention& a, const Queries& queries, int first_query, int first_key) {
-    const auto visible = [&](int query) {
-      return (a.causal ? min(queries.keys, query + 1) : queries.keys) - first_key;
-    };
+  DEVICE void mask(const Queries& queries, int first_key, bool causal = false, int first_query = 0) {
+    const auto visible = [&](int query) { return (causal ? min(queries.keys, query + 1) : queries.keys) - first_key; };
 #pragma unroll
     for (int run = Keys / 8 - 1; run >= 0; --run) {
       if (8 * run + 8 <= visible(first_query)) return;

@@ -8,9 +8,8 @@
 // Upsampling in three products is slower here than in four plain ones, so it has no such form.
 #pragma once
 #include "fragments.cuh"
+#include "halo_hopper.cuh"
 #include "hopper.cuh"
-
-constexpr int kHaloWidth = 18;  // 16 pixels and their neighbours, in every haloed form
 
 template <int Columns>
 struct WinogradSums {

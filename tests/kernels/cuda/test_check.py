@@ -2,6 +2,7 @@ import json
 import re
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -11,8 +12,9 @@ from sdcli.commands import check as command
 from sdcli.commands.app import main
 from sdcli.kernels import devices
 from sdcli.kernels.backend import Precision
+from sdcli.kernels.cuda.plan import features
 from sdcli.kernels.cuda.plan.card import typical_card
-from sdcli.kernels.cuda.plan.choose import candidates
+from sdcli.kernels.cuda.plan.choose import HOPPER_TILES, candidates
 from sdcli.kernels.cuda.plan.launch import View
 from sdcli.kernels.cuda.plan.products import multiply
 from sdcli.kernels.cuda.plan.stage import FusedGraph
@@ -51,6 +53,50 @@ def test_the_cases_cover_all_that_real_networks_can_be_given(arch):
                 for choice in {each.tile: each for each in candidates(card, problem, "auto")}.values():
                     launches = multiply(card, choice.recast(problem), choice, *views, {}, None)
                     assert {launch.kernel for launch in launches} <= covered(arch)
+
+
+def hopper_products(plans):
+    """Each launch, and its kernel's template arguments."""
+    launches = (launch for plan in plans for launch in (*plan.hoisted, *plan.launches))
+    return [
+        (x, x.kernel.name[:-1].partition("<")[2].split(", ")) for x in launches if "product_hopper" in x.kernel.name
+    ]
+
+
+def test_the_cases_cover_each_set_of_features_on_every_tile():
+    found = {tuple(named) for _, named in hopper_products(case.plan for case in variants.cases(typical_card("sm_90")))}
+    for tile in HOPPER_TILES:
+        for math, linear in [("float_sums", features.LINEAR), ("int8", features.INT8_LINEAR)][: 2 - tile.is_winograd]:
+            sets = {features.ANY, *features.USUAL, *(() if tile.haloed else linear)} - {
+                tile.is_winograd and "kPartials"
+            }
+            kernel = str(tile.rows), str(tile.columns), f"Form::{tile.form}", f"Math::{math}", "false"
+            assert {(*kernel, each) for each in sets} <= found
+
+
+def test_plans_have_the_values_that_hoppers_variants_take_for_granted():
+    card, source = typical_card("sm_90"), sources()["variant_hopper.cuh"].decode()
+    plans = [case.plan for case in variants.cases(card)]
+    for graph, (method, precision) in product(real_graphs(), [("auto", "fp16"), ("auto", "int8"), ("im2col", "fp16")]):
+        plans.append(FusedGraph(card, "test", graph, method, precision).fastest)
+
+    @cache
+    def constants(struct, rows):
+        body = re.search(rf"struct {struct} : \w+ \{{(.*?)\n\}};", source, re.DOTALL)[1]
+        lines = re.findall(r"int (.*);", body)
+        return {name: eval(value, {"Rows": rows}) for name, value in re.findall(r"(\w+) = ([^,]+)", ",".join(lines))}
+
+    for launch, (rows, _, form, _, _, built_for) in hopper_products(plans):
+        may_split, fields = built_for in (features.ANY, "kPartials"), launch.fields
+        wanted = constants("OnePanel", int(rows)) | ({} if may_split else constants("Unsplit", int(rows)))
+        if form != "Form::gathered":
+            wanted |= constants("Haloed", int(rows))
+        elif not may_split and "kChannelMoments" not in built_for:
+            wanted |= constants("Linear", int(rows)) | {"taps": 1, "window_width": 1}
+        assert {name: fields.get(name, 0) for name in wanted} == wanted
+        assert (
+            launch.grid[0] <= fields["items"] and 0 <= (fields["splits"] - 1) * fields["split_steps"] < fields["steps"]
+        )
 
 
 def test_the_cases_cover_every_kernel_in_the_sources():

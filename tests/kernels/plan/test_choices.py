@@ -9,7 +9,7 @@ import pytest
 from sdcli.bench import variants
 from sdcli.kernels import graph as ops
 from sdcli.kernels.backend import Stage
-from sdcli.kernels.cuda.plan import attention, choose, emit, fuse
+from sdcli.kernels.cuda.plan import attention, choose, emit, features, fuse, products
 from sdcli.kernels.cuda.plan.card import TYPICAL_CARDS, Card, tensor_rates
 from sdcli.kernels.cuda.plan.fit import JobPlan
 from sdcli.kernels.cuda.plan.stage import FusedGraph
@@ -47,6 +47,22 @@ def test_tile(cuda, tile):
     for seed, case in enumerate(cases):
         inputs, plan = inputs_of(case.plan.graph, seed), JobPlan({"test": case.plan}, {"test": 0})
         assert_equals_unfused(results(cuda, plan, inputs), case.plan.graph, inputs, case.precision)
+
+
+@pytest.mark.parametrize("name", ["residual", "linear", "moments", "other linear"])
+def test_a_kernel_for_one_set_of_features_gives_the_bits_of_that_for_any(cuda, name, monkeypatch):
+    if not cuda.card.is_hopper:
+        pytest.skip("only Hopper has such kernels")
+    graph, found = dict(variants.products())[name], []
+    for built_for in (features.built_for, lambda *_: features.ANY):
+        monkeypatch.setattr(products, "built_for", built_for)
+        plan = FusedGraph(cuda.card, "test", graph, "auto", "fp16").fastest
+        kernels = {launch.kernel for launch in plan.launches}
+        found.append((kernels, results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph))))
+    (special_kernels, special), (general_kernels, general) = found
+    assert special_kernels != general_kernels
+    assert all((special[key] == general[key]).all() for key in general)
+    assert_equals_unfused(special, graph, inputs_of(graph))
 
 
 @pytest.mark.parametrize("stacks", [False, True])
@@ -100,8 +116,7 @@ def test_panels_cover_every_tile_once(cuda):
     blocks, x = Blocks(), ops.placeholder("x", (1, 1, 1100, 8))
     graph = ops.Graph({"out": blocks.linear(x, 7 * 32)})
     fused = FusedGraph(replace(cuda.card, l2_bytes=0, multiprocessors=2), "test", graph, "auto", "fp16")
-    tile = (choose.HOPPER_TILES if cuda.card.is_hopper else choose.PORTABLE_TILES)[0]
-    plan = fused.plan({out: Choice("gemm", tile) for out in fused.problems})
+    plan = fused.plan({out: Choice("gemm", choose.PORTABLE_TILES[0]) for out in fused.problems})
     assert [2, 1] in [launch.fields.get("panel_widths") for launch in plan.launches]
     assert_equals_unfused(
         results(cuda, JobPlan({"test": plan}, {"test": 0}), inputs_of(graph)), graph, inputs_of(graph)
