@@ -7,12 +7,14 @@ The cases take turns on one loaded model. Each figure is the median of `sampling
 
 import sys
 from statistics import median
+from time import sleep
 from typing import Any
 
 import sdcli
 from benchmarks.common import markdown
 
-RUNS = 3
+RUNS = 15
+REST_S = 0.2  # before each, or a case would inherit the clock that the one before it left
 CASES: dict[str, dict[str, Any]] = {
     "plain": {},
     "`--cfg-rescale 0.7`": {"cfg_rescale": 0.7},
@@ -29,9 +31,12 @@ def measure(model: str, **common: Any) -> list[str]:
     requests = [
         sdcli.Request(**{"prompt": "a fox", "seed": 0, "steps": 20, **common, **case}) for case in CASES.values()
     ]
-    _warm_up, *rounds = (
-        [engine.generate(each).report.timings["sampling_s"] for each in requests] for _ in range(1 + RUNS)
-    )
+
+    def sampling_s(request: sdcli.Request) -> float:
+        sleep(REST_S)
+        return engine.generate(request).report.timings["sampling_s"]
+
+    _warm_up, *rounds = ([*map(sampling_s, requests)] for _ in range(1 + RUNS))
     plain, *others = map(median, zip(*rounds, strict=True))
     engine.device.close()
     return [f"{1000 * plain:.1f} ms", *(f"{seconds / plain:.3f}x" for seconds in others)]
