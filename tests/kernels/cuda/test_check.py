@@ -94,9 +94,9 @@ def test_plans_have_the_values_that_hoppers_variants_take_for_granted():
         elif not may_split and "kChannelMoments" not in built_for:
             wanted |= constants("Linear", int(rows)) | {"taps": 1, "window_width": 1}
         assert {name: fields.get(name, 0) for name in wanted} == wanted
-        assert (
-            launch.grid[0] <= fields["items"] and 0 <= (fields["splits"] - 1) * fields["split_steps"] < fields["steps"]
-        )
+        # A block with no step would leave the others waiting at its first barrier.
+        assert launch.grid[0] <= fields["items"]
+        assert 0 <= (fields["splits"] - 1) * fields["split_steps"] < fields["steps"]
 
 
 def test_the_cases_cover_every_kernel_in_the_sources():
